@@ -1,0 +1,3 @@
+"""Caffe, rebuilt in Python."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Sources of batches on the host: databases, image lists and HDF5."""

@@ -1,0 +1,1 @@
+"""The op graph: what layers are written in and what back ends run."""

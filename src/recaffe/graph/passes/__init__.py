@@ -1,0 +1,1 @@
+"""Graph-to-graph functions that run between differentiation and a back end."""

@@ -1,0 +1,1 @@
+"""Wiring, blobs and the plans that run them."""

@@ -1,0 +1,1 @@
+"""Update rules, rate policies, snapshots and the training loop."""
