@@ -1,0 +1,114 @@
+"""The entry points, and the table of commands.
+
+A command is the module `recaffe.cli.NAME`. Its docstring is its help, and it defines
+
+    def add_flags(parser: Parser) -> None
+    def run(flags: argparse.Namespace) -> int | None    # the exit status; None is 0
+
+It is imported only when it runs. Every command is `recaffe NAME`. An ACTION is also `caffe NAME`.
+A TOOL is also a program called NAME, given `NAME = "recaffe.cli.main:NAME"` in pyproject.toml.
+"""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from recaffe import __version__
+from recaffe.cli import log
+from recaffe.cli.flags import Parser
+from recaffe.errors import RecaffeError, UsageError
+
+ACTION, TOOL, OWN = "Caffe's actions", "Caffe's tools", "More"
+
+COMMANDS: dict[str, tuple[str, str]] = {
+    # name: (kind, summary)
+}
+
+# Caffe has one set of flags for all its actions, and scripts pass some that an action ignores.
+_ACTION_FLAGS = (
+    "gpu iterations level model phase sighup_effect sigint_effect snapshot solver stage weights"
+)
+
+
+def main(program: str, arguments: Sequence[str]) -> int:
+    """Run `recaffe`, `caffe` or a tool, and return its exit status."""
+    try:
+        status = _dispatch(program, list(arguments))
+        sys.stdout.flush()
+    except RecaffeError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # Otherwise Python reports the same pipe again while it shuts down.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+def _dispatch(program: str, arguments: list[str]) -> int:
+    if program in COMMANDS:
+        return _run(program, program, arguments)
+    offered = [name for name, (kind, _) in COMMANDS.items() if program != "caffe" or kind == ACTION]
+    index = _first_positional(arguments)
+    if index is None:
+        version = {"-version", "--version"}.intersection(arguments)
+        print(f"recaffe {__version__}" if version else _overview(program, offered))
+        return 0
+    name = arguments.pop(index)
+    if name not in offered:
+        raise UsageError(f"{program}: unknown command {name!r}.\n\n{_overview(program, offered)}")
+    return _run(f"{program} {name}", name, arguments)
+
+
+def _first_positional(arguments: Sequence[str]) -> int | None:
+    """Where the command's name is: flags and their values may come before it."""
+    switches = ("h", "help", "version", *log.SWITCHES, *(f"no{name}" for name in log.SWITCHES))
+    is_value = False
+    for index, word in enumerate(arguments):
+        if not is_value and not word.startswith("-"):
+            return index
+        is_value = not is_value and "=" not in word and word.lstrip("-") not in switches
+    return None
+
+
+def _overview(program: str, names: Sequence[str]) -> str:
+    lines = [f"usage: {program} COMMAND [flags]"]
+    width = max(map(len, names), default=0)
+    for kind in (ACTION, TOOL, OWN):
+        rows = [f"  {n:{width}}  {COMMANDS[n][1]}" for n in names if COMMANDS[n][0] == kind]
+        lines += ["", f"{kind}:", *rows] if rows else []
+    return "\n".join([*lines, "", f"`{program} COMMAND --help` describes one."])
+
+
+def _run(title: str, name: str, arguments: Sequence[str]) -> int:
+    command = importlib.import_module(f"recaffe.cli.{name}")
+    is_action = COMMANDS[name][0] == ACTION
+    parser = Parser(title, command.__doc__)
+    command.add_flags(parser)
+    parser.add_argument("--version", action="version", version=f"recaffe {__version__}")
+    log.add_flags(parser)
+    unused = [flag for flag in _ACTION_FLAGS.split() if is_action and not parser.declares(flag)]
+    for flag in unused:
+        parser.add_argument(f"--{flag}", help=argparse.SUPPRESS)
+    try:
+        flags = parser.parse(arguments)
+    except SystemExit:  # argparse has answered --help or --version.
+        return 0
+    with log.logging_to("caffe" if is_action else name, flags, keep_file=is_action):
+        for flag in unused:
+            if getattr(flags, flag) is not None:
+                logging.getLogger(__name__).warning("`%s` ignores --%s.", title, flag)
+        return command.run(flags) or 0
+
+
+def __getattr__(program: str) -> Callable[[], int]:
+    """The console scripts: `recaffe`, `caffe` and each tool."""
+    if program not in ("recaffe", "caffe", *COMMANDS):
+        raise AttributeError(program)
+    return lambda: main(program, sys.argv[1:])

@@ -1,0 +1,62 @@
+"""Fixtures for the references that a checkout may lack: real Caffe, real models, real data."""
+
+import os
+
+import pytest
+
+from tests.support import references
+from tests.support.oracle import Oracle
+
+os.environ["GLOG_logtostderr"] = "1"  # noqa: SIM112 (or every command leaves a log file behind)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-references",
+        action="store_true",
+        help="fail, rather than skip, a test whose reference is not installed",
+    )
+
+
+@pytest.fixture(scope="session")
+def require(request):
+    """`require(present, reason)` skips the test, or fails it under --require-references."""
+
+    def check(present, reason):
+        if not present:
+            stop = pytest.fail if request.config.getoption("--require-references") else pytest.skip
+            stop(reason)
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def oracle(require):
+    """Real Caffe: see `tests.support.oracle`."""
+    root = references.ORACLE
+    require((root / "bin" / "caffe").exists(), f"no BVLC Caffe in {root}: set RECAFFE_ORACLE")
+    caffe = Oracle(root)
+    yield caffe
+    caffe.close()
+
+
+@pytest.fixture(scope="session")
+def shared(require):
+    """The folder of reference files that are not ours to distribute."""
+    folder = references.SHARED
+    require((folder / "corpus").is_dir(), f"no reference files in {folder}: set RECAFFE_SHARED")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus(shared):
+    """Definitions and trained models from public projects."""
+    return shared / "corpus"
+
+
+@pytest.fixture(scope="session")
+def fashion_mnist(require):
+    """The folder of Fashion-MNIST's four gzipped IDX files."""
+    folder = references.FASHION_MNIST
+    require(folder.is_dir(), "no Fashion-MNIST: install Debian's dataset-fashion-mnist")
+    return folder

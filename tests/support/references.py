@@ -1,0 +1,9 @@
+"""Where the optional references are. Tests reach them through the fixtures of conftest.py."""
+
+import os
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+ORACLE = Path(os.environ.get("RECAFFE_ORACLE") or "/opt/oracle").absolute()
+SHARED = Path(os.environ.get("RECAFFE_SHARED") or CHECKOUT.parent / "shared").absolute()
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
