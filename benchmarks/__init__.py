@@ -1,0 +1,1 @@
+"""Speed and memory of recaffe beside its peers. Run `python -m benchmarks --help`."""
