@@ -1,0 +1,32 @@
+# Each target first installs what it needs into .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.base
+	$(BIN)/recaffe demo $(ARGS)
+
+test: $(VENV)/.with-test
+	$(BIN)/python -m pytest $(ARGS)
+
+# mypy reads the types of the optional packages too.
+lint: $(VENV)/.with-lint $(VENV)/.with-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# For example: make benchmark ARGS="infer,infer-bf16 --nets resnet50"
+benchmark: $(VENV)/.with-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+$(VENV)/.with-%: $(VENV)/.base
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
