@@ -1,0 +1,66 @@
+"""Net and solver definitions, and any other message in protobuf's text format."""
+
+import re
+
+from google.protobuf import text_format
+
+from recaffe.errors import DefinitionError
+from recaffe.formats import syntax
+from recaffe.formats.files import PathLike, read_bytes
+from recaffe.formats.schema import Message, pb
+from recaffe.formats.upgrade import upgrade_net, upgrade_solver
+
+MAX_BYTES = 16 << 20  # ResNet-152 takes 0.1 MiB
+
+
+def read_net(path: PathLike) -> pb.NetParameter:
+    """A net's definition, upgraded to the current form."""
+    return parse_net(_read_text(path, "net definition"), str(path))
+
+
+def read_solver(path: PathLike) -> pb.SolverParameter:
+    """A solver's definition, upgraded to the current form along with any nets inside it."""
+    return parse_solver(_read_text(path, "solver definition"), str(path))
+
+
+def read_text_message(path: PathLike, message: Message) -> Message:
+    """Fills `message` from a file, as it stands, and returns it."""
+    return parse_message(_read_text(path, "prototxt file"), str(path), message)
+
+
+def parse_net(text: str, origin: str = "<text>") -> pb.NetParameter:
+    """As `read_net`, from text. `origin` names the text in errors."""
+    net = parse_message(text, origin, pb.NetParameter())
+    upgrade_net(net, origin)
+    return net
+
+
+def parse_solver(text: str, origin: str = "<text>") -> pb.SolverParameter:
+    """As `read_solver`, from text."""
+    solver = parse_message(text, origin, pb.SolverParameter())
+    upgrade_solver(solver, origin)
+    return solver
+
+
+def parse_message(text: str, origin: str, message: Message) -> Message:
+    """As `read_text_message`, from text."""
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    syntax.check_characters(text, origin)
+    try:
+        text_format.Parse(text, message)
+    except text_format.ParseError as error:
+        raise syntax.explain(error, text, origin, message) from None
+    if not message.IsInitialized():
+        missing = ", ".join(message.FindInitializationErrors())
+        raise DefinitionError(f"{origin}: these fields are required, but not set: {missing}.")
+    return message
+
+
+def to_text(message: Message) -> str:
+    """A message as a prototxt."""
+    return text_format.MessageToString(message, as_utf8=True)
+
+
+def _read_text(path: PathLike, what: str) -> str:
+    # Comments may be in any encoding: bytes that are not UTF-8 matter only outside them.
+    return read_bytes(path, what, MAX_BYTES).decode("utf-8", errors="surrogateescape")
