@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import nets
+from recaffe.formats.schema import pb
 
 Array = NDArray[np.float32]
 Weights = dict[str, list[Array]]
@@ -56,6 +58,18 @@ def random_weights(name: str, seed: int = 0, size: int | None = None) -> Weights
             weights[layer.name] = [samples.mean(1), samples.var(1), np.ones(1, np.float32)]
         blobs[layer.top] = _forward(layer, bottoms, weights.get(layer.name, []))
     return weights
+
+
+def write_caffemodel(path: Path, weights: Weights) -> None:
+    model = pb.NetParameter()
+    for name, arrays in weights.items():
+        layer = model.layer.add(name=name)
+        for array in arrays:
+            blob = layer.blobs.add()
+            blob.shape.dim.extend(array.shape)
+            for part in np.array_split(array.ravel(), 1 + array.size // 1000000):
+                blob.data.extend(part.tolist())
+    path.write_bytes(model.SerializeToString())
 
 
 def _forward(layer: nets.Layer, bottoms: list[Array], blobs: list[Array]) -> Any:
