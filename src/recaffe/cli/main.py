@@ -25,6 +25,10 @@ ACTION, TOOL, OWN = "Caffe's actions", "Caffe's tools", "More"
 
 COMMANDS: dict[str, tuple[str, str]] = {
     # name: (kind, summary)
+    "draw_net": (TOOL, "draw a net with Graphviz"),
+    "upgrade_net_proto_binary": (TOOL, "rewrite an old caffemodel in the current form"),
+    "upgrade_net_proto_text": (TOOL, "rewrite an old net definition in the current form"),
+    "upgrade_solver_proto_text": (TOOL, "rewrite an old solver definition in the current form"),
 }
 
 # Caffe has one set of flags for all its actions, and scripts pass some that an action ignores.

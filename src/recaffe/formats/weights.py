@@ -11,11 +11,18 @@ from recaffe.formats import binary
 from recaffe.formats import hdf5 as h5
 from recaffe.formats.blobs import StoredBlob, decode_blob, encode_blob
 from recaffe.formats.files import PathLike
-from recaffe.formats.schema import Message, bvlc
-from recaffe.formats.upgrade import v0_type_number, v1_type_name
+from recaffe.formats.schema import Message, bvlc, pb
+from recaffe.formats.upgrade import upgrade_net, v0_type_number, v1_type_name
 from recaffe.formats.wire import SIZED, VARINT, Chunks, Field, Reader, WireError, sized
 
-__all__ = ["LayerToSave", "StoredBlob", "StoredLayer", "read_weights", "write_weights"]
+__all__ = [
+    "LayerToSave",
+    "StoredBlob",
+    "StoredLayer",
+    "read_binary_net",
+    "read_weights",
+    "write_weights",
+]
 
 # A layer's definition, its parameters' data, and perhaps their diffs.
 LayerToSave: TypeAlias = tuple[Message, Sequence[NDArray[Any]], Sequence[NDArray[Any]] | None]
@@ -49,6 +56,18 @@ def read_weights(path: PathLike) -> list[StoredLayer]:
         if not layers:
             raise WireError("it holds no layers")
         return layers
+
+
+def read_binary_net(path: PathLike) -> pb.NetParameter:
+    """A whole caffemodel, upgraded, settings and all. For the weights alone, use `read_weights`."""
+    with binary.open_message(path, binary.WEIGHTS) as reader:
+        for _ in reader.fields(reader.whole):
+            pass  # Unlike the library, the walk can tell that a file is truncated.
+        net = pb.NetParameter.FromString(reader.raw(reader.whole))
+        if not (net.layer or net.layers):
+            raise WireError("it holds no layers")
+    upgrade_net(net, str(path))
+    return net
 
 
 def write_weights(
