@@ -25,6 +25,11 @@ ACTION, TOOL, OWN = "Caffe's actions", "Caffe's tools", "More"
 
 COMMANDS: dict[str, tuple[str, str]] = {
     # name: (kind, summary)
+    "convert_imageset": (TOOL, "convert a list of images into a database"),
+    "convert_mnist_data": (TOOL, "convert MNIST's IDX files into a database"),
+    "convert_mnist_siamese_data": (TOOL, "convert IDX files into a database of pairs"),
+    "convert_cifar_data": (TOOL, "convert CIFAR-10 into two databases"),
+    "compute_image_mean": (TOOL, "compute the mean image of a database"),
     "draw_net": (TOOL, "draw a net with Graphviz"),
     "upgrade_net_proto_binary": (TOOL, "rewrite an old caffemodel in the current form"),
     "upgrade_net_proto_text": (TOOL, "rewrite an old net definition in the current form"),

@@ -1,0 +1,41 @@
+"""The image files that a list names."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recaffe.data.images import Images
+from recaffe.errors import DataError, FileError
+from recaffe.formats.images import Decoder
+from recaffe.formats.lists import ImageList
+
+
+class ListedImages(Images):
+    """Every file is looked for at the start, not hours into training."""
+
+    def __init__(self, listing: ImageList, decoder: Decoder) -> None:
+        self._listing, self._decoder = listing, decoder
+        missing = (index for index in range(len(listing)) if not listing.find(listing[index]))
+        if (first := next(missing, None)) is not None:
+            raise FileError(
+                f"{self.describe(first)}: image not found ({1 + sum(1 for _ in missing)} of "
+                f"{len(listing)} are missing). Correct root_folder or the list."
+            )
+        self.shape = next(self.read(np.zeros(1, np.int64)))[0].shape
+
+    def __len__(self) -> int:
+        return len(self._listing)
+
+    def describe(self, index: int) -> str:
+        return self._listing.describe(self._listing[index])
+
+    def read(self, indices: NDArray[np.int64]) -> Iterator[tuple[NDArray[Any], int]]:
+        for index in indices.tolist():
+            entry = self._listing[index]
+            try:
+                image = self._decoder.read(self._listing.find(entry) or entry.name)
+            except (DataError, FileError) as error:
+                raise type(error)(f"{self._listing.path}:{entry.line}: {error}") from None
+            yield image, entry.label

@@ -1,0 +1,139 @@
+"""Text files with one thing a line: images and their labels, class names, HDF5 files."""
+
+import logging
+import os
+import re
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from recaffe.errors import DataError, FileError
+from recaffe.formats.files import PathLike, read_bytes
+
+log = logging.getLogger(__name__)
+
+_LINE = re.compile(r"([^\r\n]*)(?:\r*\n|\r|$)")
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_EXTENSION = r"\.[A-Za-z]\w{1,3}"
+_ENDS_AS_IMAGE = re.compile(r"\.(jpe?g|png|bmp|tiff?|webp|p[bgp]m|jp2|gif)$", re.IGNORECASE)
+_SEVERAL_LABELS = re.compile(rf"{_EXTENSION}\s+{_NUMBER}(?:[\s,;]+{_NUMBER})+$")
+_COMMA_SEPARATED = re.compile(rf"{_EXTENSION}[\"']?\s*[,;]\s*[\"']?\w+[\"']?$")
+
+
+class TextFile:
+    """Text in UTF-8, in UTF-16 with its mark, or as Chinese or Western Windows saves it."""
+
+    def __init__(self, path: PathLike, what: str) -> None:
+        from bs4.dammit import UnicodeDammit
+
+        decoded = UnicodeDammit(
+            read_bytes(path, what), user_encodings=["utf-8", "gb18030", "latin-1"]
+        )
+        self.path = path
+        self._text = decoded.unicode_markup or ""
+        self.encoding = decoded.original_encoding or "utf-8"
+        if "\0" in self._text:
+            raise FileError(f"{path}: this is not text, so not a {what}. Save the list as UTF-8.")
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """The lines that are not blank, stripped, with their numbers."""
+        for number, match in enumerate(_LINE.finditer(self._text), 1):
+            # Joined files have a mark in the middle, and DOS ends a file with Ctrl-Z.
+            if line := match[1].strip("\ufeff\x1a").strip():
+                yield number, line
+
+
+def find_file(root: str, name: str, encoding: str = "utf-8") -> str | None:
+    """Caffe puts `root` before `name` with nothing between. Failing that, read them kindly."""
+    if os.path.isfile(root + name):
+        return root + name
+    spellings = [name, name.replace("\\", "/")]
+    if os.name == "posix" and not encoding.startswith("utf"):
+        spellings.append(os.fsdecode(name.encode(encoding)))  # Files named in the list's encoding.
+    paths = (path for name in spellings for path in (root + name, os.path.join(root, name)))
+    return next(filter(os.path.isfile, paths), None)
+
+
+def read_labels(path: PathLike) -> list[str]:
+    """Class names, one a line. A blank line between two is a class without a name."""
+    names = dict(TextFile(path, "label file").lines())
+    if not names:
+        raise FileError(f"{path}: the label file is empty. Give one class name a line.")
+    return [names.get(number, "") for number in range(min(names), max(names) + 1)]
+
+
+class Entry(NamedTuple):
+    name: str
+    label: int
+    line: int
+
+
+class ImageList:
+    """Lines of `name label`. Names may hold spaces. Lists run to millions, so it is packed."""
+
+    def __init__(self, path: PathLike, root: str = "") -> None:
+        self.path, self.root = path, root
+        self.labels = array("i")
+        self._lines = array("I")
+        self._names = bytearray()
+        self._name_ends = array("q", [0])
+        text = TextFile(path, "list of images")
+        self._encoding = text.encoding
+        unlabelled, first_unlabelled = 0, 0
+        for number, line in text.lines():
+            name, label = _split(line, f"{path}:{number}")
+            if label is None:
+                unlabelled += 1
+                first_unlabelled = first_unlabelled or number
+            self.labels.append(label or 0)
+            self._lines.append(number)
+            self._names += name.encode()
+            self._name_ends.append(len(self._names))
+        if not self.labels:
+            raise DataError(f"{path} lists no images. Each line is a file name, a space, a label.")
+        if unlabelled:
+            log.warning(
+                "%s:%d: no label, on %d of %d lines. Those images all get label 0.",
+                *(path, first_unlabelled, unlabelled, len(self)),
+            )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> Entry:
+        name = self._names[self._name_ends[index] : self._name_ends[index + 1]].decode()
+        return Entry(name, self.labels[index], self._lines[index])
+
+    def find(self, entry: Entry) -> str | None:
+        return find_file(self.root, entry.name, self._encoding)
+
+    def describe(self, entry: Entry) -> str:
+        return (
+            f"{self.path}:{entry.line}: {self.find(entry) or os.path.join(self.root, entry.name)}"
+        )
+
+    def is_sorted_by_class(self) -> bool:
+        """Whether several classes each come in one run, so that batches hold one class each."""
+        runs = 1 + sum(map(int.__ne__, self.labels, self.labels[1:]))
+        return 1 < runs == len(set(self.labels)) <= len(self) // 2
+
+
+def _split(line: str, place: str) -> tuple[str, int | None]:
+    *name, word = line.rsplit(None, 1)
+    if _SEVERAL_LABELS.search(line):
+        raise DataError(
+            f"{place}: several labels in {line!r}, but a record holds one. For several, use an "
+            "HDF5Data layer, or a second database and Data layer for the labels."
+        )
+    if _COMMA_SEPARATED.search(line):
+        raise DataError(f"{place}: in {line!r}, separate the name and label by a space alone.")
+    if not name or _ENDS_AS_IMAGE.search(word):
+        return line, None
+    if not re.fullmatch(_NUMBER, word) or not float(word).is_integer():
+        raise DataError(
+            f"{place}: the label {word!r} is not a whole number. Number the classes from 0; "
+            "for real-valued targets, use an HDF5Data layer."
+        )
+    if abs(float(word)) >= 2**31:
+        raise DataError(f"{place}: the label {word} does not fit in 32 bits.")
+    return name[0], int(float(word))
