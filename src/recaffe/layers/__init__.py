@@ -1,1 +1,42 @@
-"""The layers."""
+"""The layers. Each is written once, in ops, and never sees a device."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import importlib
+
+from recaffe.errors import DefinitionError
+from recaffe.layers.base import REGISTRY, Layer
+
+_FAMILIES = (
+    "accuracy",
+    "arrange",
+    "convolution",
+    "data",
+    "eltwise",
+    "inner_product",
+    "input",
+    "neuron",
+    "normalization",
+    "pooling",
+    "scale",
+    "softmax",
+)
+
+
+@functools.cache
+def layer_types() -> dict[str, type[Layer]]:
+    for family in _FAMILIES:
+        importlib.import_module(f"{__name__}.{family}")
+    return REGISTRY
+
+
+def layer_class(type_name: str) -> type[Layer]:
+    known = layer_types()
+    if type_name in known:
+        return known[type_name]
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(type_name.lower(), by_lower_case, 1)
+    advice = f"did you mean {by_lower_case[nearest[0]]!r}?" if nearest else "check its spelling"
+    raise DefinitionError(f"there is no layer type {type_name!r}; {advice}")

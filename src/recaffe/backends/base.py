@@ -1,0 +1,105 @@
+"""What a back end must do. Devices may be asynchronous and have memory of their own.
+
+Work on one back end happens in the order in which it was asked for. Only `download` and
+`synchronize` wait for it.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recaffe.graph.ops import Shape
+from recaffe.graph.tensor import ITEM_SIZES, Function, Origin
+from recaffe.graph.views import View, dense_strides
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a net asks to be compiled."""
+
+    precision: str = "float32"
+    # For int8: the range of each layer's input, by the layer's name.
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+
+class Timing(NamedTuple):
+    """One launch of a program: the layers it works for, what runs it, and what it costs."""
+
+    origins: tuple[Origin, ...]
+    kernel: str
+    seconds: float
+    flops: int
+
+
+class Program(ABC):
+    """A compiled function."""
+
+    # The bytes that this program alone keeps allocated.
+    held_bytes = 0
+
+    @abstractmethod
+    def run(
+        self, inputs: Sequence[View], stable_version: int = 0, timings: list[Timing] | None = None
+    ) -> Sequence[View]:
+        """Start a run and return the outputs, which are valid until the next one.
+
+        Outputs may share memory with each other but never with an input, and no input may be
+        one of them. Update targets are dense in Caffe's order. `stable_version` changes
+        whenever a stable input of any of the compiler's programs does. Given `timings`, the run
+        goes launch by launch and adds one for each.
+        """
+
+
+class Compiler(ABC):
+    """Compiles the programs of one net, which share scratch memory and prepared weights."""
+
+    @abstractmethod
+    def compile(self, function: Function, inputs: Sequence[View]) -> Program:
+        """`function` is pruned. Later runs pass views with the strides of `inputs`."""
+
+
+class Backend(ABC):
+    """One device."""
+
+    # As given to RECAFFE_DEVICE.
+    name: str
+    # Whether waiting for a result leaves the device idle, so that callers should put it off.
+    asynchronous = False
+
+    @abstractmethod
+    def compiler(self, options: Options) -> Compiler: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> Any:
+        """`size` bytes, possibly none, freed when dropped. They have an `nbytes` attribute."""
+
+    @abstractmethod
+    def upload(self, target: View, source: NDArray[Any]) -> None:
+        """Fill a dense view. The caller may change `source` as soon as this returns."""
+
+    @abstractmethod
+    def download(self, source: View, target: NDArray[Any]) -> None:
+        """Copy any view into a C-contiguous array of its shape, converting the type."""
+
+    def copy(self, source: View, target: View) -> None:
+        """Copy any view into a dense one. A device can do better than this trip to the host."""
+        array = np.empty(source.shape, target.dtype)
+        self.download(source, array)
+        self.upload(target, array)
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for everything asked for so far."""
+
+    def empty(self, shape: Shape, dtype: str = "float32", reuse: View | None = None) -> View:
+        """A dense view in Caffe's order, on the memory of `reuse` if that is large enough."""
+        size = math.prod(shape) * ITEM_SIZES[dtype]
+        fits = reuse is not None and reuse.memory.nbytes >= size
+        memory = reuse.memory if reuse and fits else self.allocate(size)
+        return View(memory, 0, shape, dense_strides(shape), dtype)

@@ -1,0 +1,107 @@
+"""Convolution and its transpose, over any number of spatial axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from recaffe.errors import DefinitionError, ShapeError
+from recaffe.graph import functions as fn
+from recaffe.graph.ops import Shape, Window
+from recaffe.graph.tensor import Tensor
+from recaffe.layers.base import MANY, Call, Layer, Tops, Weight, canonical_axis, register
+from recaffe.layers.window import per_axis
+
+
+@register("Convolution")
+class Convolution(Layer):
+    """(..., C, *in) to (..., num_output, *out), with weights (num_output, C / group, *kernel).
+
+    out = (in + 2 * pad - extent) / stride + 1, dividing toward zero, where
+    extent = dilation * (kernel - 1) + 1. Several bottoms share the weights, one top each.
+    """
+
+    bottom_count = top_count = (1, MANY)
+
+    def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
+        settings = self.definition.convolution_param
+        if len(self.definition.top) != len(shapes):
+            raise DefinitionError("there must be one top for each bottom")
+        self.axis = canonical_axis(settings.axis, shapes[0])
+        rank = len(shapes[0]) - self.axis - 1
+        self.window = Window(
+            per_axis(settings, "kernel_size", rank, None),
+            per_axis(settings, "stride", rank, 1),
+            per_axis(settings, "pad", rank, 0),
+            per_axis(settings, "dilation", rank, 1),
+        )
+        self.channels, self.outputs = shapes[0][self.axis], settings.num_output
+        self.groups = settings.group
+        if not self.outputs or not self.channels:
+            raise DefinitionError("num_output and the bottom's channels must be 1 or more")
+        if not self.groups or self.channels % self.groups or self.outputs % self.groups:
+            raise DefinitionError(
+                f"group {self.groups} must divide both the bottom's {self.channels} channels "
+                f"and num_output {self.outputs}"
+            )
+        weights = [Weight((*self.weight_channels(), *self.window.kernel), settings.weight_filler)]
+        if settings.bias_term:
+            weights.append(Weight((self.outputs,), settings.bias_filler))
+        return weights
+
+    def weight_channels(self) -> Shape:
+        return self.outputs, self.channels // self.groups
+
+    def output_size(self, size: int, extent: int, stride: int, pad: int) -> int:
+        slack = size + 2 * pad - extent
+        return (slack // stride if slack >= 0 else -(-slack // stride)) + 1
+
+    def convolve(self, x: Tensor, weights: Tensor, window: Window, size: Shape) -> Tensor:
+        return fn.convolution(x, weights, window, self.groups, size)
+
+    def forward(self, call: Call) -> Tops:
+        return [self._top(x, call.weights) for x in call.bottoms]
+
+    def _top(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        axis, window = self.axis, self.window
+        if x.ndim != axis + 1 + len(window.kernel) or x.shape[axis] != self.channels:
+            raise ShapeError(
+                f"the bottom is {x.shape}, but the weights are for {self.channels} channels on "
+                f"axis {axis} and {len(window.kernel)} spatial axes after it"
+            )
+        batch, spatial = x.shape[:axis], x.shape[axis + 1 :]
+        size = tuple(
+            self.output_size(n, dilation * (kernel - 1) + 1, stride, pad)
+            for n, kernel, stride, pad, dilation in zip(spatial, *window, strict=True)
+        )
+        if min(size + spatial, default=1) < 1:
+            raise ShapeError(
+                f"kernel {window.kernel} with pad {window.pad} leaves nothing of the bottom "
+                f"{x.shape}; use a larger input, or change the kernel or pad"
+            )
+        x = x.reshape((math.prod(batch), self.channels, *(spatial or (1,))))
+        if spatial:
+            y = self.convolve(x, weights[0], window, size)
+        else:
+            point = Window((1,), (1,), (0,), (1,))
+            y = self.convolve(x, weights[0].reshape((*weights[0].shape, 1)), point, (1,))
+        if len(weights) > 1:
+            y = y + weights[1].reshape((self.outputs,) + (1,) * (y.ndim - 2))
+        return y.reshape((*batch, self.outputs, *size))
+
+
+@register("Deconvolution")
+class Deconvolution(Convolution):
+    """The transpose of Convolution, plus bias, with weights (C, num_output / group, *kernel).
+
+    out = stride * (in - 1) + extent - 2 * pad.
+    """
+
+    def weight_channels(self) -> Shape:
+        return self.channels, self.outputs // self.groups
+
+    def output_size(self, size: int, extent: int, stride: int, pad: int) -> int:
+        return stride * (size - 1) + extent - 2 * pad
+
+    def convolve(self, x: Tensor, weights: Tensor, window: Window, size: Shape) -> Tensor:
+        return fn.deconvolution(x, weights, window, self.groups, size)

@@ -1,0 +1,54 @@
+"""What the layers that compare scores with class labels share."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from recaffe.errors import ShapeError
+from recaffe.formats.schema import Message
+from recaffe.graph import functions as fn
+from recaffe.graph.tensor import Operand, Tensor, replaced
+from recaffe.layers.base import Call
+
+
+class Labels(NamedTuple):
+    # Shaped like the scores: 1 at each label's class.
+    chosen: Tensor
+    # With size 1 on the class axis: 0 where the label is ignored.
+    counted: Tensor
+
+
+def class_labels(call: Call, axis: int, settings: Message) -> Labels:
+    """Read the second bottom as labels for the first, minding `ignore_label` of `settings`."""
+    scores, given = call.bottoms[:2]
+    shape, classes = replaced(scores.shape, axis, 1), scores.shape[axis]
+    if given.size != math.prod(shape):
+        raise ShapeError(
+            f"scores {scores.shape} with classes on axis {axis} need {math.prod(shape)} labels, "
+            f"but the labels are {given.shape}; give one class number a prediction, not one-hot"
+        )
+    given = given.reshape(shape)
+    labels = fn.truncate(given)
+    counted = call.graph.full(shape, 1)
+    if settings.HasField("ignore_label"):
+        counted = fn.not_equal(labels, settings.ignore_label)
+    call.require(
+        fn.where(counted, (labels >= 0) * (labels < classes), 1),
+        given,
+        lambda label: (
+            f"label {label:g} is outside the valid range 0 to {classes - 1}; number the classes "
+            "from 0, or raise num_output, or set ignore_label"
+        ),
+    )
+    return Labels(fn.equal(fn.positions(scores, axis), labels), counted)
+
+
+def loss_divisor(settings: Message, default: int, counted: Tensor, batch: int) -> Operand:
+    """What a LossParameter divides the summed loss by."""
+    mode = settings.normalization if settings.HasField("normalization") else default
+    if settings.HasField("normalize") and not settings.HasField("normalization"):
+        mode = settings.VALID if settings.normalize else settings.BATCH_SIZE
+    if mode == settings.VALID and settings.HasField("ignore_label"):
+        return fn.maximum(counted.sum().reshape(()), 1)
+    return max({settings.BATCH_SIZE: batch, settings.NONE: 1}.get(mode, counted.size), 1)

@@ -1,0 +1,119 @@
+"""Layers that normalise their bottom by its own statistics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from recaffe.errors import DefinitionError, ShapeError
+from recaffe.graph import functions as fn
+from recaffe.graph.ops import Shape, Window
+from recaffe.graph.tensor import Tensor, replaced
+from recaffe.layers.base import Call, Layer, Tops, Weight, register
+
+
+def standardize(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """(x - mean) / sqrt(variance + eps) over `axes`, with that mean and biased variance."""
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    share = math.prod(shape) / max(x.size, 1)
+    # Both sums take one pass. Measuring from a sample keeps their difference accurate when the
+    # mean is far from zero; a central one, because padding makes borders unusual.
+    centre = [size // 2 if axis in axes else 0 for axis, size in enumerate(x.shape)]
+    origin = x.box(centre, shape) if x.size else x.graph.full(shape, 0)
+    distance = x - origin
+    total, squares = distance.sum(axes), (distance * distance).sum(axes)
+    offset = total * share
+    mean, variance = origin + offset, fn.relu(squares * share - offset * offset)
+    scale = (variance + eps) ** -0.5
+    y = (x - mean) * scale
+
+    def rule(g: Tensor) -> list[Tensor]:
+        return [(g - g.sum(axes) * share - y * ((g * y).sum(axes) * share)) * scale]
+
+    return fn.with_gradient(y, [x], rule), mean, variance
+
+
+@register("BatchNorm")
+class BatchNorm(Layer):
+    """y = (x - mean) / sqrt(variance + eps) for each channel, with no affine part.
+
+    The weights are decaying sums of the means, of the unbiased variances, and of 1. With
+    `use_global_stats`, the default outside training, the first two over the third are used.
+    """
+
+    def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
+        self.channels = (*shapes[0], 1, 1)[1]
+        return [Weight((size,), learned=False) for size in (self.channels, self.channels, 1)]
+
+    def forward(self, call: Call) -> Tops:
+        settings, (x,) = self.definition.batch_norm_param, call.bottoms
+        if (*x.shape, 1, 1)[1] != self.channels:
+            raise ShapeError(
+                f"the bottom is {x.shape}, but was set up with {self.channels} channels"
+            )
+        means, variances, count = map(fn.stop_gradient, call.weights[:3])
+        stored = not self.context.training
+        if settings.HasField("use_global_stats"):
+            stored = settings.use_global_stats
+        if stored:
+            shape = (self.channels,) + (1,) * (x.ndim - 2)
+            factor = fn.where(fn.equal(count, 0), 0, 1 / count)
+            scale = (variances * factor + float(settings.eps)) ** -0.5
+            return (x - (means * factor).reshape(shape)) * scale.reshape(shape)
+
+        axes = [axis for axis in range(x.ndim) if axis != 1]
+        y, mean, variance = standardize(x, axes, settings.eps)
+        samples, decay = x.size // max(self.channels, 1), settings.moving_average_fraction
+        unbias = samples / (samples - 1) if samples > 1 else 1
+        call.update_weight(0, means * decay + mean.reshape(means.shape))
+        call.update_weight(1, variances * decay + variance.reshape(means.shape) * unbias)
+        call.update_weight(2, count * decay + 1)
+        return y
+
+
+@register("LRN")
+class LRN(Layer):
+    """y = x * (k + alpha * mean(x^2))^-beta, over local_size channels or a square within one.
+
+    Within a channel, k is taken as 1.
+    """
+
+    def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
+        settings = self.definition.lrn_param
+        if settings.local_size % 2 == 0:
+            raise DefinitionError(f"local_size must be odd, not {settings.local_size}")
+        self._across = settings.norm_region == settings.ACROSS_CHANNELS
+        return ()
+
+    def _local_sum(self, x: Tensor) -> Tensor:
+        size, rank = self.definition.lrn_param.local_size, x.ndim - 2
+        if not self._across:
+            window = Window((size,) * rank, (1,) * rank, (size // 2,) * rank, (1,) * rank)
+            return fn.sum_pool(x, window, x.shape[2:])
+        channels = x.shape[1]
+        start = replaced((0,) * x.ndim, 1, size // 2)
+        padded = fn.pad(x, start, replaced(x.shape, 1, channels + size - 1))
+        first, *others = (padded.slice(1, shift, shift + channels) for shift in range(size))
+        return sum(others, first)
+
+    def forward(self, call: Call) -> Tops:
+        settings, (x,) = self.definition.lrn_param, call.bottoms
+        if x.ndim < 3:
+            raise ShapeError(
+                f"the bottom {x.shape} needs spatial axes after its batch and channels"
+            )
+        alpha: float = settings.alpha / settings.local_size ** (1 if self._across else x.ndim - 2)
+        base: Tensor = self._local_sum(x * x) * alpha + (settings.k if self._across else 1)
+
+        def factor() -> Tensor:
+            if settings.beta != 0.75:
+                return base ** -float(settings.beta)
+            root = base**-0.5
+            return root * fn.sqrt(root)
+
+        def rule(g: Tensor) -> list[Tensor]:
+            spread = self._local_sum(g * y / base)
+            return [g * factor() - x * spread * (2 * alpha * settings.beta)]
+
+        y = x * factor()
+        return fn.with_gradient(y, [x], rule)

@@ -1,0 +1,107 @@
+"""Pooling, over any number of spatial axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from recaffe.errors import DefinitionError, ShapeError
+from recaffe.graph import functions as fn
+from recaffe.graph.ops import Shape, Window
+from recaffe.graph.tensor import Tensor
+from recaffe.layers.base import Call, Layer, Tops, Weight, register
+from recaffe.layers.window import per_axis
+
+
+def pooled_size(spatial: Shape, window: Window, round_up: bool = True) -> Shape:
+    sizes = []
+    for n, kernel, stride, pad, _ in zip(spatial, *window, strict=True):
+        slack = n + 2 * pad - kernel
+        size = (-(-slack // stride) if round_up else slack // stride) + 1
+        # Only a padded layer drops a last window that starts outside the image.
+        if any(window.pad) and (size - 1) * stride >= n + pad:
+            size -= 1
+        if size < 1 or n < 1:
+            raise ShapeError(
+                f"kernel {window.kernel} with pad {window.pad} does not fit the bottom's "
+                f"{spatial}; use a larger input, a smaller kernel or global_pooling"
+            )
+        sizes.append(size)
+    return tuple(sizes)
+
+
+def average_pool(x: Tensor, window: Window, size: Shape) -> Tensor:
+    """The divisor counts padding, but not what overhangs it. An empty window gives 0."""
+    if window.kernel == x.shape[2:] and not any(window.pad):
+        return x.sum(range(2, x.ndim)) * (1 / math.prod(window.kernel))
+    lengths = [
+        np.clip(n + 2 * pad - np.arange(count) * stride, 1, kernel)
+        for n, count, kernel, stride, pad, _ in zip(x.shape[2:], size, *window, strict=True)
+    ]
+    areas = functools.reduce(np.multiply.outer, lengths)
+    total = fn.sum_pool(x, window, size)
+    if areas.min() == areas.max():
+        return total * (1 / float(areas.max()))
+    return total * x.graph.constant(1 / areas)
+
+
+@register("Pooling")
+class Pooling(Layer):
+    """The maximum or mean of each window: (N, C, *in) to (N, C, *out).
+
+    out = ceil((in + 2 * pad - kernel) / stride) + 1. With MAX, a second top gives the position
+    of each maximum in its plane.
+    """
+
+    top_count = (1, 2)
+
+    def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
+        settings = self.definition.pooling_param
+        if len(self.definition.top) == 2 and settings.pool != settings.MAX:
+            raise DefinitionError("only MAX pooling has a second top")
+        if settings.pool == settings.STOCHASTIC:
+            raise DefinitionError("STOCHASTIC pooling is not supported; use MAX or AVE")
+        return ()
+
+    def window(self, shape: Shape) -> Window:
+        settings, rank = self.definition.pooling_param, len(shape) - 2
+        if rank < 1:
+            raise ShapeError(f"the bottom {shape} needs spatial axes after its batch and channels")
+        stride, pad = per_axis(settings, "stride", rank, 1), per_axis(settings, "pad", rank, 0)
+        if not settings.global_pooling:
+            kernel = per_axis(settings, "kernel_size", rank, None)
+        elif settings.kernel_size or settings.kernel_h or any(pad) or max(stride) > 1:
+            raise DefinitionError("global_pooling takes no kernel size, stride or pad")
+        else:
+            kernel = shape[2:]
+        if any(p and p >= k for p, k in zip(pad, kernel, strict=True)):
+            raise DefinitionError(f"pad {pad} must be smaller than the kernel {kernel}")
+        return Window(kernel, stride, pad, (1,) * rank)
+
+    def forward(self, call: Call) -> Tops:
+        settings, (x,) = self.definition.pooling_param, call.bottoms
+        window = self.window(x.shape)
+        round_up = settings.round_mode == settings.CEIL
+        if settings.HasField("ceil_mode"):
+            round_up = settings.ceil_mode
+        size = pooled_size(x.shape[2:], window, round_up)
+        if settings.pool == settings.AVE:
+            return average_pool(x, window, size)
+        y, taps = fn.max_pool(x, window, size)
+        if len(self.definition.top) == 1:
+            return y
+        return y, _plane_positions(taps, window, x.shape[2:])
+
+
+def _plane_positions(taps: Tensor, window: Window, spatial: Shape) -> Tensor:
+    """From tap numbers to Caffe's mask, where -1 marks a window with no maximum."""
+    position, rest = taps.graph.full((), 0), taps
+    for axis in reversed(range(len(spatial))):
+        quotient = fn.floor(rest / window.kernel[axis])
+        start = fn.positions(taps, axis + 2) * window.stride[axis] - window.pad[axis]
+        coordinate = start + rest - quotient * window.kernel[axis]
+        position, rest = position + coordinate * math.prod(spatial[axis + 1 :]), quotient
+    return fn.stop_gradient(fn.where(rest > 0, -1, position))

@@ -1,0 +1,81 @@
+"""Caffe's blob: a shape, with data and a diff."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recaffe.errors import ShapeError
+from recaffe.graph.ops import Shape
+from recaffe.net.cell import Cell
+
+MOST_AXES = 32
+# 256 GiB of float32: beyond any machine that this runs on, so surely a mistake.
+MOST_ELEMENTS = 1 << 36
+
+
+class Blob:
+    """`data` and `diff` are writable float32 views in Caffe's axis order, on every device."""
+
+    def __init__(self, name: str, data: Cell, diff: Cell, shape: Shape = (0,)) -> None:
+        self.name = name
+        self.shape = shape
+        self.data_cell = data
+        self.diff_cell = diff
+        self.on_reshape: Callable[[], None] | None = None
+
+    def __repr__(self) -> str:
+        return f"Blob({self.name!r}, shape={self.shape})"
+
+    @property
+    def data(self) -> NDArray[np.float32]:
+        return self.data_cell.lend(self.shape)
+
+    @property
+    def diff(self) -> NDArray[np.float32]:
+        return self.diff_cell.lend(self.shape)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def _legacy_axis(self, axis: int) -> int:
+        if len(self.shape) > 4:
+            raise ShapeError(
+                f"blob {self.name!r} is {self.shape}: num, channels, height and width are for at "
+                "most four axes, so use shape"
+            )
+        return (*self.shape, 1, 1, 1, 1)[axis]
+
+    num = property(functools.partial(_legacy_axis, axis=0))
+    channels = property(functools.partial(_legacy_axis, axis=1))
+    height = property(functools.partial(_legacy_axis, axis=2))
+    width = property(functools.partial(_legacy_axis, axis=3))
+
+    def reshape(self, *sizes: Any) -> None:
+        if len(sizes) == 1 and isinstance(sizes[0], Sequence):
+            sizes = tuple(sizes[0])
+        shape = checked_shape(self.name, tuple(map(operator.index, sizes)))
+        if shape != self.shape:
+            self.shape = shape
+            if self.on_reshape:
+                self.on_reshape()
+
+
+def checked_shape(name: str, shape: Shape) -> Shape:
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"blob {name!r} cannot be {shape}: sizes are 0 or more")
+    if len(shape) > MOST_AXES:
+        raise ShapeError(f"blob {name!r} has {len(shape)} axes; the limit is {MOST_AXES}")
+    if math.prod(shape) > MOST_ELEMENTS:
+        raise ShapeError(
+            f"blob {name!r} would be {shape}, which is {math.prod(shape) / 2**28:.0f} GiB; "
+            "check the sizes, or use a smaller batch and raise iter_size"
+        )
+    return shape

@@ -1,0 +1,221 @@
+"""One array with two homes, the device and a host mirror, kept in step lazily."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recaffe.backends.base import Backend
+from recaffe.graph.ops import Shape
+from recaffe.graph.views import View
+
+
+class _Loan:
+    """The base of every view that the user is given, so it lives exactly as long as they do.
+
+    A view cannot be watched itself: NumPy points a slice of it straight at its base.
+    """
+
+    __slots__ = ("__array_interface__", "__weakref__", "_buffer")
+
+    def __init__(self, buffer: NDArray[Any]) -> None:
+        self._buffer = buffer
+        self.__array_interface__ = buffer.__array_interface__
+
+
+class Cell:
+    """The storage of a blob's data or diff, a weight, or anything else that outlives a run.
+
+    Each access says which shape it wants. As in Caffe, the flat contents survive a change of
+    size within the capacity, and growing gives zeros. A cell that holds nothing reads as zeros.
+    """
+
+    def __init__(self, backend: Backend, *, is_weight: bool = False) -> None:
+        self.backend = backend
+        self.shape: Shape = ()
+        self.dtype = "float32"
+        # Rises whenever the device's copy changes.
+        self.version = 0
+        self._is_weight = is_weight
+        self._device: View | None = None
+        self._own: View | None = None
+        self._host: NDArray[Any] = np.empty(0, np.float32)
+        self._host_is_current = False
+        self._host_may_be_newer = False
+        # A weight as it was lent, so that merely looking at it repacks nothing.
+        self._as_lent: NDArray[Any] | None = None
+        self._loan: Callable[[], _Loan | None] = _no_loan
+        self._produce: Callable[[Cell], None] | None = None
+
+    @property
+    def is_zero(self) -> bool:
+        return self._device is None and not self._host_is_current and self._produce is None
+
+    @property
+    def is_deferred(self) -> bool:
+        return self._produce is not None
+
+    @property
+    def is_lent(self) -> bool:
+        return self._loan() is not None
+
+    def lend(self, shape: Shape) -> NDArray[Any]:
+        """A writable view. Passes see what is written to it, and it sees what they write."""
+        flat = self._fetch(shape)
+        self._watch()
+        loan = self._loan()
+        if loan is None:
+            loan = _Loan(self._host)
+            self._loan = weakref.ref(loan)
+        return np.asarray(loan)[: flat.size].reshape(shape)
+
+    def peek(self, shape: Shape) -> NDArray[Any]:
+        """The contents, to be read at once and not written."""
+        return self._fetch(shape).reshape(shape)
+
+    def copy(self, shape: Shape) -> NDArray[Any]:
+        """The contents in a new array, leaving no mirror behind."""
+        if self._host_is_current or self._device is None or self._device.shape != shape:
+            return self.peek(shape).copy()
+        array = np.empty(shape, self.dtype)
+        self.backend.download(self._device, array)
+        return array
+
+    def assign(self, array: NDArray[Any]) -> None:
+        """Take over `array` as the contents. The device keeps its copy until that is next used."""
+        if self._loan() is not None and array.size <= self._host.size:
+            self._host[: array.size] = array.reshape(-1)
+        else:
+            self._host = np.require(array, self.dtype, ["C", "W", "A"]).reshape(-1)
+            self._loan = _no_loan
+        self.shape, self._produce, self._device, self._as_lent = array.shape, None, None, None
+        self._host_is_current = self._host_may_be_newer = True
+
+    def send(self, array: NDArray[Any]) -> None:
+        """Put `array` straight on the device."""
+        self.dtype = array.dtype.name
+        self.backend.upload(self.storage(array.shape), array)
+        self.written()
+
+    def defer(self, shape: Shape, produce: Callable[[Cell], None]) -> None:
+        """Hold nothing until asked, and then call `produce`, which must assign or bind."""
+        self.shape, self._produce, self._device = shape, produce, None
+        self._host_is_current = self._host_may_be_newer = False
+
+    def clear(self) -> None:
+        self.bind(None)
+
+    def bind(self, view: View | None) -> None:
+        """Make the contents those of `view`, which a program has just written."""
+        self._device, self._produce, self._as_lent = view, None, None
+        self._host_is_current = self._host_may_be_newer = False
+        self.version += 1
+        if view is not None:
+            self.shape = view.shape
+        if self._loan() is not None:
+            self._fetch(self.shape)
+            self._watch()
+
+    def written(self) -> None:
+        """Note that the cell's own storage has new contents."""
+        self.bind(self._own)
+
+    def on_device(self, shape: Shape) -> View:
+        """The current contents, in whatever layout they have."""
+        view = self._device
+        if view is not None and not self._host_may_be_newer and view.shape == shape:
+            return view
+        if self._produce is not None and self.shape == shape:
+            self._produce(self)
+            return self.on_device(shape)
+        if view is not None and not self._host_may_be_newer and view.size == math.prod(shape):
+            reshaped = view.reshape(shape)
+            if reshaped is not None:
+                return reshaped
+        return self._upload(shape)
+
+    def in_own_storage(self, shape: Shape) -> View:
+        """The current contents, dense and in memory that nothing else uses."""
+        view = self.on_device(shape)
+        if view is not self._own:
+            own = self.storage(shape)
+            if view.memory is not own.memory:
+                self.backend.copy(view, own)
+            self._device, self.shape = own, shape
+            return own
+        return view
+
+    def storage(self, shape: Shape) -> View:
+        """The cell's own memory, for a program to fill."""
+        own = self._own
+        if own is None or own.shape != shape or own.dtype != self.dtype:
+            own = self._own = self.backend.empty(shape, self.dtype, reuse=own)
+        return own
+
+    def move_to(self, backend: Backend) -> None:
+        if self._device is not None:
+            self._fetch(self.shape)
+        self.backend, self._device, self._own, self._as_lent = backend, None, None, None
+
+    def _upload(self, shape: Shape) -> View:
+        flat = self._fetch(shape)
+        view = self._device
+        if view is None or view.shape != shape or not _same_bytes(self._as_lent, flat):
+            view = self._device = self.storage(shape)
+            self.backend.upload(view, flat.reshape(shape))
+            self._as_lent = None
+            self.version += 1
+        self._host_may_be_newer = False
+        if self._loan() is not None:
+            self._watch()
+        elif self._is_weight:
+            self._host, self._host_is_current = np.empty(0, self.dtype), False
+            self._as_lent = None
+        return view
+
+    def _watch(self) -> None:
+        can_compare = self._is_weight and self._device is not None
+        if can_compare and self._as_lent is None and not self._host_may_be_newer:
+            self._as_lent = self._host[: math.prod(self.shape)].copy()
+        self._host_may_be_newer = True
+
+    def _fetch(self, shape: Shape) -> NDArray[Any]:
+        """Bring the host mirror up to date, and return its first elements."""
+        size = math.prod(shape)
+        resized = size != math.prod(self.shape)
+        if self._produce is not None:
+            produce, self._produce = self._produce, None
+            if not resized:
+                produce(self)
+        if not self._host_is_current:
+            source = self._device
+            if source is None:
+                self._reserve(size)
+                self._host[:size] = 0
+            else:
+                self._reserve(source.size)
+                self.backend.download(source, self._host[: source.size].reshape(source.shape))
+            self._host_is_current = True
+        if resized:
+            self._reserve(size)
+            self._device = self._as_lent = None
+        self.shape = shape
+        return self._host[:size]
+
+    def _reserve(self, size: int) -> None:
+        if size > self._host.size or self._host.dtype != self.dtype:
+            # Views of the old buffer keep it alive, but no longer belong to this cell.
+            self._host, self._loan = np.zeros(size, self.dtype), _no_loan
+
+
+def _no_loan() -> None:
+    return None
+
+
+def _same_bytes(before: NDArray[Any] | None, now: NDArray[Any]) -> bool:
+    return before is not None and np.array_equal(before.view(np.uint32), now.view(np.uint32))

@@ -1,0 +1,67 @@
+"""Matching stored weights to a net's layers by name."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from recaffe.errors import FileError, ShapeError
+from recaffe.formats.weights import StoredBlob, StoredLayer
+from recaffe.net.blob import Blob
+from recaffe.net.site import Site
+
+logger = logging.getLogger(__name__)
+
+
+def load_layers(sites: Sequence[Site], stored: Sequence[StoredLayer], origin: str) -> None:
+    """Nothing is changed unless everything that matches by name also fits."""
+    # Layers of one name pair up in order.
+    waiting: dict[str, deque[Site]] = defaultdict(deque)
+    for site in sites:
+        if site.weights:
+            waiting[site.name].append(site)
+    weightless = {site.name for site in sites}.difference(waiting)
+
+    pairs: list[tuple[Blob, StoredBlob]] = []
+    for layer in stored:
+        if waiting.get(layer.name) and layer.blobs:
+            pairs += _matched(waiting[layer.name].popleft(), layer, origin)
+        elif layer.blobs or layer.name not in weightless:
+            logger.info("Ignoring source layer %s", layer.name)
+
+    loaded = {blob.data_cell for blob, _ in pairs}
+    left = [s.name for s in sites if any(weight.data_cell not in loaded for weight in s.weights)]
+    if left and not pairs:
+        offered = _some([layer.name for layer in stored if layer.blobs]) or "no weights at all"
+        raise FileError(
+            f"{origin}: no layer in it has the name of one in the net. Weights are matched by "
+            f"name: the net has {_some(left)} and the file has {offered}"
+        )
+    for blob, source in pairs:
+        blob.data_cell.assign(source.data.reshape(blob.shape))
+    if left:
+        logger.warning("%s has no weights for %s, which stay as they were", origin, _some(left))
+
+
+def _matched(site: Site, layer: StoredLayer, origin: str) -> list[tuple[Blob, StoredBlob]]:
+    advice = "To learn this layer's weights afresh instead of copying them, rename the layer"
+    if len(layer.blobs) != len(site.weights):
+        raise ShapeError(
+            f"{origin}: layer {site.name!r} has {len(layer.blobs)} weight blob(s) in the file but "
+            f"{len(site.weights)} in the net; check bias_term. {advice}"
+        )
+    for index, (blob, source) in enumerate(zip(site.weights, layer.blobs, strict=True)):
+        # The old four-axis form lines up with the last axis.
+        wanted = (1,) * (4 - len(blob.shape)) + blob.shape if source.legacy else blob.shape
+        if source.data.shape != wanted:
+            raise ShapeError(
+                f"{origin}: weight {index} of layer {site.name!r} is {source.data.shape} in the "
+                f"file but {blob.shape} in the net. {advice}"
+            )
+    return list(zip(site.weights, layer.blobs, strict=True))
+
+
+def _some(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more

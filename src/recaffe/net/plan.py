@@ -1,0 +1,100 @@
+"""A traced function bound to cells."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from recaffe.backends.base import Compiler, Program, Timing
+from recaffe.graph.passes.prune import prune
+from recaffe.graph.tensor import Function, Tensor
+from recaffe.graph.views import View
+from recaffe.net.cell import Cell
+from recaffe.net.trace import Trace
+
+
+class Plan:
+    """Reads cells, runs one program, and leaves its results in cells.
+
+    `given` are values that the trace computes but that cells already hold. A `replayable` plan
+    fetches even the inputs that its outputs do not need, since other values of its trace might.
+    With `weights_version`, work on weights alone is repeated only when that number changes.
+    """
+
+    def __init__(
+        self,
+        compiler: Compiler,
+        trace: Trace,
+        outputs: Mapping[Cell, Tensor],
+        given: Mapping[Tensor, Cell] | None = None,
+        *,
+        weights_version: Callable[[], int] | None = None,
+        replayable: bool = False,
+    ) -> None:
+        self.trace = trace
+        self._compiler = compiler
+        self._outputs = list(outputs)
+        self._updated = list(trace.updates)
+        sources = {value: cell for cell, value in trace.reads.items()} | dict(given or {})
+        updates = []
+        for cell, value in trace.updates.items():
+            target = trace.reads.get(cell)
+            if target is None:
+                target = trace.graph.input(value.shape)
+                sources[target] = cell
+            updates.append((target, value.reshape(target.shape)))
+        function = prune(Function(list(sources), trace.graph.nodes, [*outputs.values()], updates))
+        if not replayable:
+            used = {value for node in function.nodes for value in node.inputs}
+            used.update(function.results, (target for target, _ in updates))
+            sources = {value: cell for value, cell in sources.items() if value in used}
+        function.inputs = list(sources)
+        stable = trace.weights - trace.updates.keys() if weights_version else set()
+        function.stable = frozenset(value for value, cell in sources.items() if cell in stable)
+        self._function = function
+        self._stable_version = weights_version or int
+
+        self._fetches = []
+        for value, cell in sources.items():
+            if cell in trace.updates and cell not in trace.reads:
+                fetch = cell.storage
+            elif cell in trace.updates or cell in outputs:
+                fetch = cell.in_own_storage
+            else:
+                fetch = cell.on_device
+            self._fetches.append((fetch, value.shape))
+        self._programs: dict[Hashable, Program] = {}
+        self._last: tuple[list[View], Program] | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(program.held_bytes for program in self._programs.values())
+
+    def still_applies(self) -> bool:
+        return all(cell.is_zero == zero for cell, zero in self.trace.assumed_zero.items())
+
+    def run(self, timings: list[Timing] | None = None) -> list[View]:
+        """Returns the inputs, from which `replay` can compute more."""
+        inputs = [fetch(shape) for fetch, shape in self._fetches]
+        if self._last is None or self._last[0] != inputs:
+            layouts = tuple([(view.strides, view.dtype) for view in inputs])
+            if layouts not in self._programs:
+                self._programs[layouts] = self._compiler.compile(self._function, inputs)
+            self._last = inputs, self._programs[layouts]
+        program = self._last[1]
+        results = program.run(inputs, self._stable_version(), timings)
+        for cell, view in zip(self._outputs, results, strict=True):
+            cell.bind(view)
+        for cell in self._updated:
+            cell.written()
+        for cell, source in self.trace.mirrors.items():
+            cell.bind(source.on_device(source.shape))
+        return inputs
+
+    def replay(self, inputs: Sequence[View], outputs: Mapping[Cell, Tensor]) -> None:
+        """Compute other values of the run that had these inputs. Commits no state."""
+        whole = self._function
+        function = Function(whole.inputs, self.trace.graph.nodes, [*outputs.values()])
+        function.stable = whole.stable
+        program = self._compiler.compile(prune(function), inputs)
+        for cell, view in zip(outputs, program.run(inputs, self._stable_version()), strict=True):
+            cell.bind(view)

@@ -1,0 +1,183 @@
+"""Running passes, and computing after the fact what a pass did not store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from recaffe.backends.base import Timing
+from recaffe.graph.views import View
+from recaffe.net.cell import Cell
+from recaffe.net.planner import Pass, Planner, Update
+from recaffe.net.segment import Segment, cut
+from recaffe.net.site import errors_at
+
+# Someone who asks for this many missing blobs is probably going through them all.
+_REPLAYS_BEFORE_KEEPING_ALL = 3
+
+
+class _Replay:
+    """A finished run, from whose own inputs anything that it skipped can still be had."""
+
+    def __init__(self, planner: Planner, done: Pass, inputs: Sequence[View]) -> None:
+        self._planner, self._done, self._inputs = planner, done, inputs
+        self._count = 0
+
+    def __call__(self, cell: Cell) -> None:
+        self._count += 1
+        if self._count < _REPLAYS_BEFORE_KEEPING_ALL:
+            self.recover([cell])
+        else:
+            self.recover([cell, *self.missing()])
+
+    def missing(self) -> list[Cell]:
+        return [cell for cell, _ in self._done.skipped if cell.is_deferred]
+
+    def recover(self, cells: Sequence[Cell], for_backward: bool = False) -> None:
+        planner, plan = self._planner, self._done.plan
+        outputs = {cell: plan.trace.written[cell] for cell in cells}
+        if for_backward:
+            for (site, place), value in plan.trace.needed_by_backward()[1].items():
+                site.saved[place] = planner.saved_cell(site, place)
+                outputs[site.saved[place]] = value
+        if outputs:
+            plan.replay(self._inputs, outputs)
+            planner.kept.update(cells)
+            planner.forget()
+
+
+class Runner:
+    """Ranges of layers are inclusive, as in Caffe."""
+
+    def __init__(self, planner: Planner, seed: int) -> None:
+        self.planner = planner
+        self.seed = seed
+        self.forward_count = 0
+        # When a list, every launch is timed into it.
+        self.timings: list[Timing] | None = None
+        self._sites = planner.sites
+        self._draws_random = any(site.draws_random for site in self._sites)
+        self._segments: dict[tuple[int, int], list[Segment]] = {}
+        self._replays: list[_Replay] = []
+        self._last_range = (0, -1)
+        self._has_saved = False
+
+    def forward(self, first: int, last: int) -> None:
+        self._begin_forward(first, last)
+        for segment in self._cut(first, last):
+            if segment.blob_layer:
+                with errors_at(segment.sites[0].place):
+                    segment.blob_layer.reshape_blobs()
+                    segment.blob_layer.forward_blobs()
+            else:
+                self._call_hosts(segment)
+                self._run_forward(segment, self.planner.forward(segment))
+
+    def backward(self, last: int, first: int) -> None:
+        planner = self.planner
+        if not planner.expects_backward:
+            planner.expects_backward = True
+            planner.forget()
+            for replay in self._replays:
+                replay.recover(replay.missing(), for_backward=True)
+        for segment in reversed(self._cut(first, last)):
+            site = segment.sites[0]
+            if not any(site.needs_backward for site in segment.sites):
+                continue
+            if segment.blob_layer:
+                with errors_at(site.place):
+                    segment.blob_layer.backward_blobs(list(site.bottom_gradients))
+            else:
+                (traced,) = self._cut(self._chain_start(segment), segment.sites[-1].index)
+                self._run(planner.backward(traced, site.index))
+
+    def forward_backward(self, update: Update | None = None) -> None:
+        """A whole training pass. A loss that is not finite is a fault, and stops `update`."""
+        last = len(self._sites) - 1
+        segments = self._cut(0, last)
+        if len(segments) == 1 and not segments[0].blob_layer:
+            self._begin_forward(0, last)
+            self._call_hosts(segments[0])
+            self._run_forward(segments[0], self.planner.training_step(segments[0], update))
+            return
+        self.forward(0, last)
+        self.check_loss()
+        self.backward(last, 0)
+        if update:
+            self.apply(update)
+
+    def check_loss(self) -> None:
+        self._run(self.planner.loss_check())
+
+    def apply(self, update: Update) -> None:
+        self._run(self.planner.update(update))
+
+    def keep_everything(self) -> None:
+        """From now on store every blob's data and diff, beginning with those of the last pass."""
+        if not self.planner.keeps_everything:
+            for replay in self._replays:
+                replay.recover(replay.missing())
+            self.planner.keeps_everything = True
+            self.planner.forget()
+
+    def _begin_forward(self, first: int, last: int) -> None:
+        if (first, last) != self._last_range:
+            # The new pass replaces the inputs from which the old one could be replayed.
+            replaced = {t.data_cell for s in self._sites[first : last + 1] for t in s.written_tops}
+            outer = {blob.data_cell for s in self._sites[:first] for blob in s.tops}
+            for replay in self._replays:
+                replay.recover([c for c in replay.missing() if c not in replaced or c in outer])
+            self._last_range = first, last
+        self._replays = []
+        self.forward_count += 1
+        if self._draws_random:
+            key = np.array([self.seed, self.forward_count], np.int64).astype(np.int32)
+            self.planner.random_key.send(key)
+
+    def _call_hosts(self, segment: Segment) -> None:
+        for site, layer in segment.hosts:
+            read = [site.bottoms[index] for index in layer.host_bottoms]
+            with errors_at(site.place):
+                results = layer.call_host([blob.data_cell.peek(blob.shape) for blob in read])
+            for feed, array in zip(site.feeds, results, strict=True):
+                feed.send(array)
+
+    def _run_forward(self, segment: Segment, chosen: Pass) -> None:
+        inputs = self._run(chosen)
+        for blob, shape in chosen.shapes:
+            blob.shape = shape
+        if self._has_saved:
+            for site in segment.sites:
+                site.saved.clear()
+        for site, place, cell in chosen.saved:
+            site.saved[place] = cell
+        self._has_saved = self.planner.expects_backward or self.planner.keeps_everything
+        replay = _Replay(self.planner, chosen, inputs)
+        self._replays.append(replay)
+        for cell, shape in chosen.skipped:
+            cell.defer(shape, replay)
+        for cell, _ in chosen.skipped:
+            if cell.is_lent and cell.is_deferred:
+                replay(cell)
+
+    def _run(self, chosen: Pass) -> list[View]:
+        inputs = chosen.plan.run(self.timings)
+        for cell in chosen.zeroed:
+            cell.clear()
+        return inputs
+
+    def _cut(self, first: int, last: int) -> list[Segment]:
+        if (first, last) not in self._segments:
+            self._segments[first, last] = cut(self._sites[first : last + 1])
+        return self._segments[first, last]
+
+    def _chain_start(self, segment: Segment) -> int:
+        """Where to begin tracing, so as to reach values that in-place layers have replaced."""
+        first = segment.sites[0].index
+        whole = next(s for s in self._cut(0, len(self._sites) - 1) if segment.sites[0] in s.sites)
+        replaced = {b for site in segment.sites for b in site.bottoms if b in site.tops}
+        for earlier in reversed(whole.sites):
+            if earlier.index < first and not replaced.isdisjoint(earlier.written_tops):
+                first = earlier.index
+        return first

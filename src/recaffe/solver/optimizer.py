@@ -1,0 +1,77 @@
+"""The weight update, as ops: clipping, decay and a rule, over history kept on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from recaffe.formats.schema import Message
+from recaffe.graph import functions as fn
+from recaffe.graph.tensor import Operand, Tensor
+from recaffe.net.blob import Blob
+from recaffe.net.cell import Cell
+from recaffe.net.net import Net
+from recaffe.net.trace import Trace
+from recaffe.solver.rules import RULES
+
+
+class Optimizer:
+    """Give it to `Runner.apply` or, if `fusable`, to `Runner.forward_backward`."""
+
+    def __init__(self, net: Net, settings: Message) -> None:
+        self._net, self._settings, self._rule = net, settings, RULES[settings.type]
+        self._learnables = {learnable.blob: learnable for learnable in net.learnables}
+        self.weights = [learnable.blob for learnable in net.learnables if learnable.lr_mult]
+        self._history = {
+            blob: [Cell(net.backend) for _ in range(self._rule.history_count)]
+            for blob in self._learnables
+        }
+        self._rate = Cell(net.backend)
+        # Clipping needs every gradient before any weight can move.
+        self.fusable: bool = settings.clip_gradients < 0
+
+    @property
+    def history(self) -> list[tuple[Blob, Cell]]:
+        """In the order of Caffe's snapshots: every weight's first buffer, then every second."""
+        buffers = range(self._rule.history_count)
+        return [(blob, cells[i]) for i in buffers for blob, cells in self._history.items()]
+
+    def set_rate(self, rate: float, iteration: int) -> None:
+        correction = self._rule.correction(self._settings, iteration)
+        self._rate.send(np.array(rate * correction, np.float32))
+
+    def trace(
+        self, trace: Trace, gradients: Sequence[tuple[Blob, Tensor | None]], healthy: Tensor
+    ) -> None:
+        settings = self._settings
+        factor = self._clipping([g for _, g in gradients if g is not None]) / settings.iter_size
+        for blob, gradient in gradients:
+            _, lr_mult, decay_mult = self._learnables[blob]
+            rate = trace.read(self._rate, ()) * lr_mult
+            weight = trace.read(blob.data_cell, blob.shape)
+            g = trace.graph.full(blob.shape, 0) if gradient is None else gradient * factor
+            if decay := settings.weight_decay * decay_mult:
+                g = (
+                    g
+                    + (fn.sign(weight) if settings.regularization_type == "L1" else weight) * decay
+                )
+            cells = self._history[blob]
+            before = [trace.read(cell, blob.shape) for cell in cells]
+            step, after = self._rule.step(settings, rate, g, *before)
+
+            for cell, old, new in zip(cells, before, after, strict=True):
+                trace.updates[cell] = fn.where(healthy, new, old)
+            trace.updates[blob.data_cell] = fn.where(healthy, weight - step, weight)
+            # In Caffe a weight's diff ends as the step taken. For SGD the history is just that.
+            if step is after[0]:
+                trace.mirrors[blob.diff_cell] = cells[0]
+            elif self._net.onlookers or settings.snapshot_diff:
+                trace.updates[blob.diff_cell] = step
+
+    def _clipping(self, gradients: Sequence[Tensor]) -> Operand:
+        if self.fusable or not gradients:
+            return 1.0
+        first, *others = ((g * g).sum().reshape(()) for g in gradients)
+        norm, limit = fn.sqrt(sum(others, first)), self._settings.clip_gradients
+        return fn.where(norm > limit, limit / norm, 1)

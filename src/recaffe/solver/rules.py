@@ -1,0 +1,71 @@
+"""The update rules: from a gradient and history to a step and new history."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from recaffe.formats.schema import Message
+from recaffe.graph import functions as fn
+from recaffe.graph.tensor import Tensor
+
+# (settings, rate, gradient, *history) to (step, new history). The weight then loses the step.
+Step = tuple[Tensor, Sequence[Tensor]]
+
+
+def _sgd(settings: Message, rate: Tensor, g: Tensor, velocity: Tensor) -> Step:
+    velocity = velocity * settings.momentum + rate * g
+    return velocity, [velocity]
+
+
+def _nesterov(settings: Message, rate: Tensor, g: Tensor, before: Tensor) -> Step:
+    after = before * settings.momentum + rate * g
+    return after * (1 + settings.momentum) - before * settings.momentum, [after]
+
+
+def _adagrad(settings: Message, rate: Tensor, g: Tensor, squares: Tensor) -> Step:
+    squares = squares + g * g
+    return rate * g / (fn.sqrt(squares) + settings.delta), [squares]
+
+
+def _rmsprop(settings: Message, rate: Tensor, g: Tensor, squares: Tensor) -> Step:
+    squares = _blend(squares, g * g, settings.rms_decay)
+    return rate * g / (fn.sqrt(squares) + settings.delta), [squares]
+
+
+def _adadelta(settings: Message, rate: Tensor, g: Tensor, squares: Tensor, steps: Tensor) -> Step:
+    squares = _blend(squares, g * g, settings.momentum)
+    step = g * fn.sqrt((steps + settings.delta) / (squares + settings.delta))
+    return rate * step, [squares, _blend(steps, step * step, settings.momentum)]
+
+
+def _adam(settings: Message, rate: Tensor, g: Tensor, mean: Tensor, squares: Tensor) -> Step:
+    mean = _blend(mean, g, settings.momentum)
+    squares = _blend(squares, g * g, settings.momentum2)
+    return rate * mean / (fn.sqrt(squares) + settings.delta), [mean, squares]
+
+
+def _adam_correction(settings: Message, iteration: int) -> float:
+    t = iteration + 1
+    return float((1 - settings.momentum2**t) ** 0.5 / (1 - settings.momentum**t))
+
+
+def _blend(old: Tensor, new: Tensor, kept: float) -> Tensor:
+    return old * kept + new * (1 - kept)
+
+
+class Rule(NamedTuple):
+    step: Callable[..., Step]
+    history_count: int = 1
+    # A factor on the rate, from the settings and the iteration.
+    correction: Callable[[Message, int], float] = lambda settings, iteration: 1.0
+
+
+RULES = {
+    "SGD": Rule(_sgd),
+    "Nesterov": Rule(_nesterov),
+    "AdaGrad": Rule(_adagrad),
+    "RMSProp": Rule(_rmsprop),
+    "AdaDelta": Rule(_adadelta, 2),
+    "Adam": Rule(_adam, 2, _adam_correction),
+}
