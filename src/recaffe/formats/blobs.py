@@ -105,7 +105,7 @@ def decode_blob(reader: Reader, blob: Field) -> StoredBlob:
 
     parts = [reader.array(field, dtype) for field in spans.get(source, [])]
     values: NDArray[Any] = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0), *parts])
-    if len(shape) > _MAX_AXES or not all(0 <= size < 1 << 31 for size in shape):
+    if len(shape) > _MAX_AXES or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 48:
         raise WireError("a blob's shape is damaged")
     if values.size != math.prod(shape):
         raise WireError(f"a blob of shape {tuple(shape)} holds {values.size:,} values")

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+ENCODINGS = ["utf-8", "gb18030", "latin-1"]
+
 
 def read_bytes(path: PathLike, what: str, limit: int | None = None) -> bytes:
     """A file's contents. `what` names it in errors: "mean file". `limit` bounds its size."""
@@ -22,8 +24,19 @@ def read_bytes(path: PathLike, what: str, limit: int | None = None) -> bytes:
             return file.read()
         contents = file.read(limit + 1)
     if len(contents) > limit:
-        raise FileError(f"{path}: larger than the limit of {limit >> 20} MiB for a {what}.")
+        raise FileError(
+            f"{path}: larger than the limit of {limit >> 20} MiB for a {what}. Is it one?"
+        )
     return contents
+
+
+def decode_text(contents: bytes) -> str:
+    """Text in UTF-8, in UTF-16 with its mark, or as Chinese or Western Windows saves it."""
+    if contents.isascii():
+        return contents.decode()  # spares nearly every run a slow import
+    from bs4.dammit import UnicodeDammit
+
+    return UnicodeDammit(contents, user_encodings=ENCODINGS).unicode_markup or ""
 
 
 @contextmanager

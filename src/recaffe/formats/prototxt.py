@@ -6,11 +6,14 @@ from google.protobuf import text_format
 
 from recaffe.errors import DefinitionError
 from recaffe.formats import syntax
-from recaffe.formats.files import PathLike, read_bytes
+from recaffe.formats.files import PathLike, decode_text, read_bytes
 from recaffe.formats.schema import Message, pb
 from recaffe.formats.upgrade import upgrade_net, upgrade_solver
 
 MAX_BYTES = 16 << 20  # ResNet-152 takes 0.1 MiB
+
+# A # with no quote after it on its line cannot be inside a string.
+_COMMENT = re.compile(rb"""(?<!\S)#+[^"'#\r\n\0]*(?![^\r\n])""")
 
 
 def read_net(path: PathLike) -> pb.NetParameter:
@@ -62,5 +65,5 @@ def to_text(message: Message) -> str:
 
 
 def _read_text(path: PathLike, what: str) -> str:
-    # Comments may be in any encoding: bytes that are not UTF-8 matter only outside them.
-    return read_bytes(path, what, MAX_BYTES).decode("utf-8", errors="surrogateescape")
+    # Comments go first: pasted from elsewhere, they need not be in the encoding of the strings.
+    return decode_text(_COMMENT.sub(b"#", read_bytes(path, what, MAX_BYTES)))

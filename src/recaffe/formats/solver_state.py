@@ -12,7 +12,7 @@ from recaffe.errors import FileError
 from recaffe.formats import binary
 from recaffe.formats import hdf5 as h5
 from recaffe.formats.blobs import decode_blob, encode_blob
-from recaffe.formats.files import PathLike
+from recaffe.formats.files import PathLike, decode_text
 from recaffe.formats.schema import pb
 from recaffe.formats.wire import SIZED, VARINT, Chunks, WireError, sized
 
@@ -86,7 +86,7 @@ def _read_hdf5(path: PathLike) -> SolverState:
         learned_net = bytes(file["learned_net"][()]) if "learned_net" in file else b""
         return SolverState(
             iteration=int(file["iter"][...].item()),
-            learned_net=learned_net.decode("utf-8", errors="backslashreplace"),
+            learned_net=decode_text(learned_net),
             current_step=int(file["current_step"][...].item()),
             history=list(h5.read_numbered(file["history"]).values()),
             extra=_decode_extra(bytes(file[_HDF5_EXTRA][()]), path) if _HDF5_EXTRA in file else {},

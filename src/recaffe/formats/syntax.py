@@ -20,7 +20,9 @@ _PIECE = re.compile(
       | (?P<foreign>[^\t-\r -~])""",
     re.VERBOSE,
 )
-_ESCAPE = re.compile(r"""\\(?:[abfnrtv\\'"0-7]|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
+_ESCAPE = re.compile(
+    r"""\\(?![4-7][0-7]{2})(?:[abfnrtv\\'"0-7]|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})"""
+)
 # Caffe itself writes the bytes of a Chinese name as runs of \344\270\255.
 _PATH_ESCAPE = re.compile(r"""\\[\\'"]|(?:\\[23][0-7][0-7]){2,}""")
 _PATH_FIELD = re.compile(
@@ -53,7 +55,7 @@ def check_characters(text: str, origin: str) -> None:
             else:
                 problem = f"this {piece[0]} closes nothing. Remove it, or an extra one above."
         elif kind == "string":
-            if "\\" in piece[0] or not piece[0].isascii():
+            if "\\" in piece[0]:
                 problem = _string_problem(piece[0], text[max(start - 80, 0) : start])
         elif kind == "unclosed":
             look_alike = re.search("[“”‘’＂＇]", piece[0])
@@ -97,14 +99,10 @@ def explain(
     elif found := re.match(r"Couldn't parse (integer|float): (.*)", problem):
         number = "a whole number" if found[1] == "integer" else "a number"
         problem = f"{number} is expected here, not {found[2] or 'the end of the file'}."
-    elif problem.startswith("Expected identifier") and re.search(r"\d,$", source[: column - 1]):
-        problem = "a comma cannot be here. Write decimals as 0.5, and lists as [1, 2]."
     return _error(origin, line, column, source, problem)
 
 
 def _string_problem(literal: str, before: str) -> str | None:
-    if re.search("[\udc80-\udcff]", literal):
-        return "this string is not UTF-8. Save the file as UTF-8."
     is_path = _PATH_FIELD.search(before)
     if "\\" in (_PATH_ESCAPE if is_path else _ESCAPE).sub("", literal):
         if is_path:
@@ -119,8 +117,8 @@ def _windows_path(literal: str) -> str:
 
 
 def _foreign_problem(character: str) -> str:
-    if character < " " or "\udc80" <= character <= "\udcff":
-        return "this is not UTF-8 text. If the file is a definition, save it as UTF-8."
+    if unicodedata.category(character) == "Cc":
+        return "this is not text. Give a prototxt here, not weights, and save it as UTF-8."
     described = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
     plain = _LOOK_ALIKES.get(character, unicodedata.normalize("NFKC", character))
     if plain.isspace():
@@ -133,6 +131,8 @@ def _foreign_problem(character: str) -> str:
 
 
 def _unknown_field(block: Message, name: str) -> str:
+    if name[0].isdigit():
+        return "a field's name is expected here. Write decimals as 0.5, and lists as [1, 2]."
     problem = f"{block.name} has no field `{name}`."
     messages = block.file.message_types_by_name
     for own, other, kinds in (

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.formats.files import decode_text
+
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
 
 Chunks: TypeAlias = list[bytes | memoryview]
@@ -62,7 +64,7 @@ class Reader:
         return self._file.read(field.end - field.start)
 
     def text(self, field: Field) -> str:
-        return self.raw(field).decode("utf-8", errors="backslashreplace")
+        return decode_text(self.raw(field))
 
     def array(self, field: Field, dtype: str) -> NDArray[Any]:
         buffer = np.empty(field.end - field.start, np.uint8)
