@@ -41,7 +41,7 @@ _THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 _UNSET = "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONPATH", *_THREAD_VARIABLES
 
 # The most that an output may differ from a peer's, over the peer's largest magnitude.
-TOLERANCES = {"f32": 1e-3, "bf16": 0.15, "int8": 0.5}
+TOLERANCES = {"f32": 1e-3, "bf16": 0.1, "int8": 0.5}
 
 
 @dataclass(frozen=True)
@@ -172,19 +172,23 @@ class Bench:
 
     @cached_property
     def peak_flops(self) -> float:
-        """The best round of a large float32 matrix product, by NumPy or by PyTorch."""
+        """The fastest call of a large float32 matrix product, by any library that is installed."""
         size, host = 2048, self.host(RECAFFE)
+        products: list[tuple[str, dict[str, Any]]] = [
+            ("sgemm:product", {"library": name, "size": size})
+            for name in filter(find_spec, ("numpy", "torch"))
+        ]
+        # The runtimes pack their weights beforehand, which brings them closer to the peak.
+        for engine in ("openvino", "onnxruntime"):
+            if not missing(engine):
+                products.append((f"runtimes:{engine}", self.files.matrix_product(size)))
         with ExitStack() as stack:
             workers = [
-                stack.enter_context(
-                    Worker(
-                        host, "benchmarks.engines.sgemm:product", {"library": name, "size": size}
-                    )
-                )
-                for name in filter(find_spec, ("numpy", "torch"))
+                stack.enter_context(Worker(host, f"benchmarks.engines.{factory}", keywords))
+                for factory, keywords in products
             ]
             alternate(workers, self.rounds or 5, self.seconds)
-        return 2 * size**3 / min(median for worker in workers for median in worker.medians)
+        return 2 * size**3 / min(min(times) for worker in workers for times in worker.rounds)
 
 
 def disagreements(workers: Mapping[Contender, Worker]) -> dict[Worker, EngineError]:

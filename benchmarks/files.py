@@ -78,12 +78,23 @@ class Files:
         return self._once(Job(name, train=False), "caffemodel", write)
 
     def onnx(self, name: str) -> Path:
-        from benchmarks import onnx_model  # Only this needs the onnx package.
-
         job = Job(name, train=False)
+        return self._once(
+            job, "onnx", lambda p: _write_onnx(p, job.layers, weights.random_weights(name))
+        )
 
-        def write(path: Path) -> None:
-            model = onnx_model.build(job.layers, weights.random_weights(name))
-            path.write_bytes(model.SerializeToString())
+    def matrix_product(self, size: int) -> dict[str, Path]:
+        """The ONNX `model` and the `data` of one product of square matrices."""
+        matrix = np.ones((size, size), np.float32)
+        model, data = self.folder / "product.onnx", self.folder / "product.npy"
+        source = nets.Layer("data", "Input", (), "data", matrix.shape)
+        product = nets.Layer("product", "InnerProduct", ("data",), "product", matrix.shape)
+        _write_onnx(model, [source, product], {"product": [matrix, matrix[0]]})
+        np.save(data, matrix)
+        return {"model": model, "data": data}
 
-        return self._once(job, "onnx", write)
+
+def _write_onnx(path: Path, layers: list[nets.Layer], blobs: weights.Weights) -> None:
+    from benchmarks import onnx_model  # Only this needs the onnx package.
+
+    path.write_bytes(onnx_model.build(layers, blobs).SerializeToString())

@@ -12,7 +12,7 @@ from benchmarks.weights import Weights
 
 
 def build(layers: list[nets.Layer], weights: Weights) -> onnx.ModelProto:
-    """A deploy net from `data` to `prob`, whose first axis is the free dimension "batch"."""
+    """A deploy net from `data` to its last top, whose first axis is the free dimension "batch"."""
     nodes, constants = [], []
     latest = {"data": "data"}  # ONNX has no in-place writes, so each layer names its own value.
     for layer in layers[1:]:

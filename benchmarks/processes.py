@@ -89,7 +89,7 @@ class Worker:
     """
 
     def __init__(self, host: Host, factory: str, keywords: Mapping[str, Any]) -> None:
-        self.medians: list[float] = []
+        self.rounds: list[list[float]] = []
         self.peak_bytes: int | None = None
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -122,7 +122,7 @@ class Worker:
     @property
     def seconds(self) -> float:
         """The time of one call: the median of the rounds' medians."""
-        return statistics.median(self.medians)
+        return statistics.median(map(statistics.median, self.rounds))
 
     def round(self, seconds: float) -> None:
         """Repeat the step for `seconds`, and at least once."""
@@ -130,7 +130,7 @@ class Worker:
             self._process.send_signal(signal.SIGCONT)
         with suppress(BrokenPipeError):  # The missing reply reports the cause.
             print(seconds, file=self._process.stdin, flush=True)
-        self.medians.append(statistics.median(self._reply()))
+        self.rounds.append(self._reply())
 
     def _reply(self) -> list[float]:
         assert self._process.stdout is not None

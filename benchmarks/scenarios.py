@@ -103,7 +103,7 @@ def pyramid(bench: Bench, images: int = 10) -> Iterator[Table]:
     contenders = bench.present(RECAFFE, CAFFE)
     best = bench.race("Image pyramid", contenders, start, rounds=19, seconds=0, compare=True)
     for label, worker in best.items():
-        total = images * (1 + len(worker.medians))
+        total = images * (1 + len(worker.rounds))
         rows[f"Peak memory after {total} images, MB"][label] = megabytes(worker.peak_bytes)
         rows["Milliseconds an image"][label] = 1e3 * worker.seconds / images
     yield _compared("MTCNN's det1 over a VGA image pyramid, every size new", rows)

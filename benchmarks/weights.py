@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from benchmarks import nets
 from recaffe.formats.schema import pb
+from recaffe.formats.weights import write_weights
 
 Array = NDArray[np.float32]
 Weights = dict[str, list[Array]]
@@ -50,6 +51,8 @@ def random_weights(name: str, seed: int = 0, size: int | None = None) -> Weights
             weights[layer.name] = [uniform(kernel, 0, math.sqrt(6 / math.prod(kernel[1:])))]
             weights[layer.name] += [uniform(shape, 0, 0.1) for shape in bias]
     last_norm = max((i for i, layer in enumerate(net) if layer.type == "BatchNorm"), default=0)
+    if not last_norm:
+        weights[net[-2].name][0] *= 0.25  # A saturated softmax would hide errors in the scores.
     blobs = {"data": random_input(net[0].shape, seed + 1)}
     for layer in net[1 : last_norm + 1]:
         bottoms = [blobs[bottom] for bottom in layer.bottoms]
@@ -61,15 +64,8 @@ def random_weights(name: str, seed: int = 0, size: int | None = None) -> Weights
 
 
 def write_caffemodel(path: Path, weights: Weights) -> None:
-    model = pb.NetParameter()
-    for name, arrays in weights.items():
-        layer = model.layer.add(name=name)
-        for array in arrays:
-            blob = layer.blobs.add()
-            blob.shape.dim.extend(array.shape)
-            for part in np.array_split(array.ravel(), 1 + array.size // 1000000):
-                blob.data.extend(part.tolist())
-    path.write_bytes(model.SerializeToString())
+    layers = [(pb.LayerParameter(name=name), blobs, None) for name, blobs in weights.items()]
+    write_weights(path, "random", layers)
 
 
 def _forward(layer: nets.Layer, bottoms: list[Array], blobs: list[Array]) -> Any:

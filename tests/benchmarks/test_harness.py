@@ -8,7 +8,8 @@ import pytest
 
 from benchmarks import __main__ as command
 from benchmarks.bench import CAFFE, RECAFFE, Bench, Contender
-from benchmarks.files import Files
+from benchmarks.engines.pycaffe import pyramid_sizes
+from benchmarks.files import Files, Job
 from benchmarks.processes import EngineError, Worker, alternate, run
 from benchmarks.report import Table
 from benchmarks.steps import speedups
@@ -100,6 +101,25 @@ def test_environments(bench, monkeypatch):
     assert plain["RECAFFE_CACHE"] != tuned["RECAFFE_CACHE"]
 
 
+def test_int8_is_calibrated_and_tuned_before_it_starts(bench, monkeypatch):
+    commands = []
+    monkeypatch.setattr("benchmarks.bench.run", lambda host, *words: commands.append(words))
+    monkeypatch.setattr("benchmarks.bench.Worker", lambda host, factory, keywords: keywords)
+    given = bench.start(Contender("recaffe", "int8", tuned=True), Job("lenet", train=False))
+    quantize, tune = commands
+    assert quantize[:5] == ("recaffe", "quantize", given["model"], given["weights"], "--data")
+    assert quantize[6:] == ("--output", given["calibration"])
+    assert not np.array_equal(np.load(quantize[5])[:1], np.load(given["data"]))
+    assert tune[:4] == ("recaffe", "tune", given["model"], "--precision=int8")
+
+
+def test_no_size_of_the_pyramid_comes_twice():
+    seen = set()
+    sizes = [size for _ in range(200) for size in pyramid_sizes(seen)]
+    assert len(set(sizes)) == len(sizes) >= 2000
+    assert all(12 <= height <= 512 and 12 <= width <= 1024 for height, width in sizes)
+
+
 def test_speedups_leave_no_mean_over_a_gap():
     rows = {"x": {"us": 1, "a": 2, "b": 3}, "y": {"us": 2, "a": 16}}
     assert speedups("Title", Table("", [], rows), "us", ["a", "b"]).markdown().splitlines()[2:] == [
@@ -112,7 +132,8 @@ def test_speedups_leave_no_mean_over_a_gap():
     ]
 
 
-def test_the_command_with_real_caffe(oracle, tmp_path, capsys):
+def test_the_command_with_real_caffe(oracle, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(Bench, "peak_flops", 1e9)
     flags = "--nets=lenet", "--engines=caffe", "--rounds=1", "--seconds=0", "--threads=1"
     assert command.main(["train,infer", *flags, f"--json={tmp_path / 'out.json'}"]) == 0
     tables = json.loads((tmp_path / "out.json").read_text())["tables"]
