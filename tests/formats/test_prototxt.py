@@ -107,6 +107,9 @@ def test_mistakes_of_structure(text, expected):
 
 
 def test_size_is_limited(tmp_path):
+    (tmp_path / "net").write_bytes(b"\n")
+    with pytest.raises(DefinitionError, match="net definition is empty"):
+        read_net(tmp_path / "net")
     (tmp_path / "net").write_bytes(b" " * (prototxt.MAX_BYTES + 1))
     with pytest.raises(FileError, match="limit of 16 MiB"):
         read_net(tmp_path / "net")

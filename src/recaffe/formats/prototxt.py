@@ -65,5 +65,8 @@ def to_text(message: Message) -> str:
 
 
 def _read_text(path: PathLike, what: str) -> str:
+    contents = read_bytes(path, what, MAX_BYTES)
+    if not contents.strip():
+        raise DefinitionError(f"{path}: the {what} is empty.")
     # Comments go first: pasted from elsewhere, they need not be in the encoding of the strings.
-    return decode_text(_COMMENT.sub(b"#", read_bytes(path, what, MAX_BYTES)))
+    return decode_text(_COMMENT.sub(b"#", contents))

@@ -118,7 +118,10 @@ def _windows_path(literal: str) -> str:
 
 def _foreign_problem(character: str) -> str:
     if unicodedata.category(character) == "Cc":
-        return "this is not text. Give a prototxt here, not weights, and save it as UTF-8."
+        return (
+            f"the control character U+{ord(character):04X} is not text. Delete it, or check that"
+            " this is a prototxt and not a binary file."
+        )
     described = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
     plain = _LOOK_ALIKES.get(character, unicodedata.normalize("NFKC", character))
     if plain.isspace():
