@@ -20,6 +20,7 @@ class DatabaseImages(Images):
 
     def __init__(self, path: PathLike, channels: int | None = None) -> None:
         self._database = open_database(path)
+        self.backend = self._database.backend
         self._decoder = Decoder(channels)
         first, _ = next(self.read(np.zeros(1, np.int64)))
         self.shape, self.dtype = first.shape, first.dtype.name

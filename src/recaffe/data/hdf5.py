@@ -1,7 +1,7 @@
 """Rows of HDF5 datasets, streamed: no file is ever loaded whole."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from recaffe.data.sampling import Order, Samples
 from recaffe.data.source import Batch, Loader, Schedule, Spread
 from recaffe.errors import DataError, FileError
+from recaffe.formats.atomic import atomic_file
 from recaffe.formats.files import locate, reading
 from recaffe.formats.lists import TextFile
 
@@ -90,6 +91,35 @@ class Hdf5Loader(Loader):
         return shapes
 
 
+class Hdf5Writer:
+    """Appends rows to datasets. The file is replaced by the first rows, and closed after each."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.rows = 0  # Set it, and writing goes on from that row of the existing file.
+
+    def append(self, arrays: Mapping[str, NDArray[np.float32]]) -> None:
+        import h5py
+
+        if not self.rows or not Path(self.path).exists():
+            self.rows = 0
+            with atomic_file(self.path) as temporary, h5py.File(temporary, "w") as file:
+                for name, array in arrays.items():
+                    row = array.shape[1:]
+                    file.create_dataset(name, (0, *row), np.float32, maxshape=(None, *row))
+        with _open(Path(self.path), "r+") as file:
+            for name, array in arrays.items():
+                if file[name].shape[1:] != array.shape[1:]:
+                    raise DataError(
+                        f"{self.path}: cannot add rows of shape {array.shape[1:]} to {name!r}, "
+                        f"whose rows are {file[name].shape[1:]}."
+                    )
+            for name, array in arrays.items():
+                file[name].resize(self.rows + len(array), axis=0)
+                file[name][self.rows :] = array
+        self.rows += len(array)
+
+
 def _listed_files(source: Path) -> list[Path]:
     with reading(source, "list of HDF5 files"), open(source, "rb") as file:
         if file.read(4) == b"\x89HDF":
@@ -113,14 +143,15 @@ def _listed_files(source: Path) -> list[Path]:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path, mode: str = "r") -> Iterator[Any]:
     import h5py
 
     try:
-        with h5py.File(path, "r") as file:
+        with h5py.File(path, mode) as file:
             yield file
     except (OSError, KeyError) as error:
-        raise FileError(f"{path}: cannot read it as HDF5: {error}") from None
+        verb = "read" if mode == "r" else "write"
+        raise FileError(f"{path}: cannot {verb} it as HDF5: {error}") from None
 
 
 def _runs(

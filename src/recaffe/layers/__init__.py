@@ -20,6 +20,7 @@ _FAMILIES = (
     "neuron",
     "normalization",
     "pooling",
+    "python",
     "scale",
     "softmax",
 )
