@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,8 @@ from recaffe.net.net import Net
 from recaffe.net.trace import Trace
 from recaffe.solver.rules import RULES
 
+logger = logging.getLogger(__name__)
+
 
 class Optimizer:
     """Give it to `Runner.apply` or, if `fusable`, to `Runner.forward_backward`."""
@@ -22,12 +25,13 @@ class Optimizer:
     def __init__(self, net: Net, settings: Message) -> None:
         self._net, self._settings, self._rule = net, settings, RULES[settings.type]
         self._learnables = {learnable.blob: learnable for learnable in net.learnables}
-        self.weights = [learnable.blob for learnable in net.learnables if learnable.lr_mult]
+        self.weights: Sequence[Blob] = [each.blob for each in net.learnables if each.lr_mult]
         self._history = {
             blob: [Cell(net.backend) for _ in range(self._rule.history_count)]
             for blob in self._learnables
         }
-        self._rate = Cell(net.backend)
+        self._rate, self._norm = Cell(net.backend), Cell(net.backend)
+        self._sent_rate: float | None = None
         # Clipping needs every gradient before any weight can move.
         self.fusable: bool = settings.clip_gradients < 0
 
@@ -38,14 +42,26 @@ class Optimizer:
         return [(blob, cells[i]) for i in buffers for blob, cells in self._history.items()]
 
     def set_rate(self, rate: float, iteration: int) -> None:
-        correction = self._rule.correction(self._settings, iteration)
-        self._rate.send(np.array(rate * correction, np.float32))
+        rate *= self._rule.correction(self._settings, iteration)
+        if rate != self._sent_rate:
+            self._sent_rate = rate
+            self._rate.send(np.array(rate, np.float32))
+
+    def log_clipping(self) -> None:
+        """Say whether the last update clipped. Waits, if it could have."""
+        limit = self._settings.clip_gradients
+        if not self.fusable and (norm := float(self._norm.peek(()))) > limit:
+            logger.info(
+                "Gradient clipping: scaling down gradients (L2 norm %g > %g) by scale factor %g",
+                *(norm, limit, limit / norm),
+            )
 
     def trace(
         self, trace: Trace, gradients: Sequence[tuple[Blob, Tensor | None]], healthy: Tensor
     ) -> None:
         settings = self._settings
-        factor = self._clipping([g for _, g in gradients if g is not None]) / settings.iter_size
+        present = [gradient for _, gradient in gradients if gradient is not None]
+        factor = self._clipping(trace, present) / settings.iter_size
         for blob, gradient in gradients:
             _, lr_mult, decay_mult = self._learnables[blob]
             rate = trace.read(self._rate, ()) * lr_mult
@@ -69,9 +85,10 @@ class Optimizer:
             elif self._net.onlookers or settings.snapshot_diff:
                 trace.updates[blob.diff_cell] = step
 
-    def _clipping(self, gradients: Sequence[Tensor]) -> Operand:
+    def _clipping(self, trace: Trace, gradients: Sequence[Tensor]) -> Operand:
         if self.fusable or not gradients:
             return 1.0
         first, *others = ((g * g).sum().reshape(()) for g in gradients)
         norm, limit = fn.sqrt(sum(others, first)), self._settings.clip_gradients
+        trace.updates[self._norm] = norm
         return fn.where(norm > limit, limit / norm, 1)

@@ -1,0 +1,78 @@
+"""A net's outputs: reading them, averaging them over batches, and Caffe's way of logging them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recaffe.errors import ShapeError
+from recaffe.net.net import Net
+
+logger = logging.getLogger(__name__)
+
+# Flat arrays by the names of a net's outputs, in alphabetical order.
+Outputs = dict[str, NDArray[np.float64]]
+
+
+def read_outputs(net: Net) -> Outputs:
+    blobs = (net.blobs[name] for name in net.outputs)
+    return {b.name: b.data_cell.peek(b.shape).astype(np.float64).reshape(-1) for b in blobs}
+
+
+def describe(net: Net, outputs: Outputs) -> Iterator[str]:
+    """`NAME = V` for each element, with its share of the loss if it has one."""
+    weights = {
+        top.name: weight
+        for site in net.sites
+        for top, weight in zip(site.tops, site.loss_weights, strict=True)
+    }
+    for name, values in outputs.items():
+        weight = weights[name]
+        for value in values.tolist():
+            share = f" (* {weight:g} = {weight * value:g} loss)" if weight else ""
+            yield f"{name} = {value:g}{share}"
+
+
+def log_outputs(kind: str, net: Net, outputs: Outputs) -> None:
+    if logger.isEnabledFor(logging.INFO):
+        for index, line in enumerate(describe(net, outputs)):
+            logger.info("    %s net output #%d: %s", kind, index, line)
+
+
+@dataclass
+class Score:
+    """The loss and the outputs of a net, summed over batches."""
+
+    batches: int = 0
+    loss_sum: float = 0.0
+    sums: Outputs = field(default_factory=dict)
+
+    @classmethod
+    def of_next_batch(cls, net: Net) -> Score:
+        net.forward()
+        net.raise_faults()
+        return cls(1, net.loss(), read_outputs(net))
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / max(self.batches, 1)
+
+    @property
+    def outputs(self) -> Outputs:
+        return {name: total / self.batches for name, total in self.sums.items()}
+
+    def add(self, other: Score) -> None:
+        self.batches += other.batches
+        self.loss_sum += other.loss_sum
+        for name, values in other.sums.items():
+            total = self.sums.setdefault(name, np.zeros_like(values))
+            if total.size != values.size:
+                raise ShapeError(
+                    f"the output {name!r} had {total.size} values in one batch and {values.size} "
+                    "in another, so it has no average; give it to a Silence layer"
+                )
+            total += values

@@ -1,0 +1,315 @@
+"""Caffe's training loop."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from recaffe.backends.base import Options
+from recaffe.errors import DivergenceError, FileError, UsageError
+from recaffe.formats.files import PathLike
+from recaffe.formats.schema import Message
+from recaffe.formats.solver_state import SolverState
+from recaffe.net.net import Net
+from recaffe.solver import snapshots
+from recaffe.solver.display import Display
+from recaffe.solver.nets import build_nets, warn_of_zero_weights
+from recaffe.solver.optimizer import Optimizer
+from recaffe.solver.rates import Schedule
+from recaffe.solver.scores import Outputs, log_outputs
+from recaffe.solver.settings import load_settings
+from recaffe.solver.signals import SNAPSHOT, STOP
+from recaffe.solver.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+# How often an asynchronous device is waited for, to give observers a fresh loss.
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class Progress(NamedTuple):
+    # How many iterations are done.
+    iteration: int
+    # The smoothed training loss as last read, or NaN if none has been.
+    loss: float
+    # The latest outputs of each test net; empty until it has been tested.
+    tests: Sequence[Outputs]
+
+
+class Solver:
+    """Trains the net that `definition`, a file or a SolverParameter called `origin`, names.
+
+    `solver_type` overrides the definition's `type`; `level` and `stages` add to its
+    `train_state`. Of `world` data-parallel processes, this is number `rank`.
+    """
+
+    def __init__(
+        self,
+        definition: PathLike | Message,
+        *,
+        device: str | None = None,
+        options: Options | None = None,
+        onlookers: bool = True,
+        solver_type: str | None = None,
+        level: int | None = None,
+        stages: Sequence[str] = (),
+        origin: PathLike = "solver",
+        rank: int = 0,
+        world: int = 1,
+    ) -> None:
+        self.origin = os.fspath(definition if isinstance(definition, str | os.PathLike) else origin)
+        self.settings = settings = load_settings(definition, self.origin, solver_type)
+        self.rank, self.world = rank, world
+        if level is not None:
+            settings.train_state.level = level
+        settings.train_state.stage.extend(stages)
+        if settings.snapshot and not rank:
+            snapshots.check_folder(settings, self.origin)
+        new_net = functools.partial(
+            Net, device=device, options=options, onlookers=onlookers, rank=rank, world=world
+        )
+        self.net, *self.test_nets = build_nets(settings, self.origin, new_net)
+        self.optimizer = Optimizer(self.net, settings)
+        self.trainer = Trainer(self.net, self.optimizer, settings)
+        self.iteration = 0
+        # Called before each iteration's passes, and between them and its update.
+        self.on_start: list[Callable[[], None]] = []
+        self.on_gradients_ready: list[Callable[[], None]] = []
+        # Called after each iteration and each test.
+        self.observers: list[Callable[[Progress], None]] = []
+        # Whether a request ended the last run before its time.
+        self.stopped = False
+        self._schedule, self._display = Schedule(settings), Display(settings)
+        self._tests: list[Outputs] = [{} for _ in self.test_nets]
+        self._requests = 0
+        self._has_trained = False
+        self._next_look = 0.0
+        # The iteration and the file of the last snapshot written or read.
+        self._saved: tuple[int, str] | None = None
+        logger.info("Solver scaffolding done.")
+
+    @property
+    def rate(self) -> float:
+        """The learning rate of the coming update."""
+        return self._schedule.rate(self.iteration)
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.iteration, self._display.loss, tuple(self._tests))
+
+    def add_callback(
+        self, on_start: Callable[[], None], on_gradients_ready: Callable[[], None]
+    ) -> None:
+        self.on_start.append(on_start)
+        self.on_gradients_ready.append(on_gradients_ready)
+
+    def request(self, effect: int) -> None:
+        """Ask for `signals.SNAPSHOT` or `signals.STOP` after the iteration that is under way."""
+        self._requests |= effect
+
+    def step(self, count: int) -> None:
+        """Train for `count` iterations, whatever `max_iter` is, testing and saving when due."""
+        for _ in self._run(count, bool(self.observers)):
+            pass
+
+    def iterate(self, count: int) -> Iterator[Progress]:
+        """As `step`, pausing after each iteration."""
+        return (self.progress for _ in self._run(count, watched=True))
+
+    def solve(self, resume: PathLike | None = None) -> None:
+        """Train up to `max_iter`, then take the last snapshot and run the last test."""
+        settings = self.settings
+        if settings.snapshot_after_train and not self.rank:
+            snapshots.check_folder(settings, self.origin)
+        logger.info("Solving %s", self.net.name)
+        logger.info("Learning Rate Policy: %s", settings.lr_policy)
+        if resume is not None:
+            logger.info("Restoring previous solver status from %s", resume)
+            self.restore(resume)
+        if self.iteration >= settings.max_iter:
+            logger.warning(
+                "There is nothing to train: %d iterations are done and max_iter is %d. "
+                "Raise max_iter in %s to go on.",
+                *(self.iteration, settings.max_iter, self.origin),
+            )
+        self.step(settings.max_iter - self.iteration)
+        if settings.snapshot_after_train:
+            self._snapshot_once()
+        if self.stopped:
+            logger.info("Optimization stopped early.")
+            return
+        if self._display.is_due(self.iteration):
+            self.net.forward()
+            self.net.runner.check_loss()
+            self._wait()
+            self._display.record(self.iteration, self.net.loss())
+            logger.info("Iteration %d, loss = %g", self.iteration, self._display.loss)
+        if self._is_multiple(settings.test_interval):
+            self._test_all()
+        logger.info("Optimization Done.")
+
+    def apply_update(self) -> None:
+        """Update the weights from their diffs as they stand, and count an iteration."""
+        rate = self.rate
+        self.optimizer.set_rate(rate, self.iteration)
+        self.net.runner.apply(self.optimizer)
+        self._count_iteration(rate)
+
+    def test(self, index: int = 0) -> Outputs:
+        """Log and return a test net's mean outputs; none, if a request to stop cut it short."""
+        if not 0 <= index < len(self.test_nets):
+            raise UsageError(f"{self.origin} has {len(self.test_nets)} test net(s): no #{index}")
+        net = self.test_nets[index]
+        self._wait()
+        self.trainer.settle()
+        logger.info("Iteration %d, Testing net (#%d)", self.iteration, index)
+        batches = self.settings.test_iter[index]
+        score = self.trainer.score(net, batches, lambda: bool(self._requests & STOP))
+        if score is None:
+            logger.info("Test interrupted.")
+            self.stopped = True
+            return {}
+        if self.settings.test_compute_loss:
+            logger.info("Test loss: %g", score.loss)
+        self._tests[index] = outputs = score.outputs
+        log_outputs("Test", net, outputs)
+        self._notify()
+        return outputs
+
+    def snapshot(self) -> None:
+        self._wait()
+        self.trainer.settle()
+        path = ""
+        if not self.rank:
+            snapshots.check_finite(self.net, self.iteration)
+            path = snapshots.write(self.settings, self.net, self._state())
+        self._saved = self.iteration, path
+
+    def restore(self, path: PathLike) -> None:
+        """Continue from a solverstate. Settings still come from this solver's definition."""
+        state = snapshots.read(path, self.settings, self.net, self.optimizer)
+        try:
+            self._adopt(state)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise FileError(f"{path}: its data positions and random state are damaged.") from None
+        if "nets" not in state.extra:
+            logger.warning("%s holds no place in the data, so reading starts afresh.", path)
+        self._saved = self.iteration, os.fspath(path)
+
+    def synchronize(self) -> None:
+        """Take the weights and state of rank 0, if `trainer` joins this process to others."""
+        if state := self.trainer.share(self._state):
+            self._adopt(state)
+
+    def _run(self, count: int, watched: bool) -> Iterator[None]:
+        settings, end = self.settings, self.iteration + count
+        self.stopped = False
+        if count > 0 and not self._has_trained:
+            self._has_trained = True
+            warn_of_zero_weights(self.net)
+        self._display.start_clock(self.iteration)
+        while self.iteration < end and not self.stopped:
+            is_test_due = self._is_multiple(settings.test_interval)
+            if is_test_due and (self.iteration or settings.test_initialization):
+                self._test_all()
+            if self.stopped:
+                requests = self._requests
+            else:
+                self._train(self.iteration + 1 == end, watched)
+                requests = self.trainer.agree(self._requests)
+                if self._is_multiple(settings.snapshot):
+                    self.snapshot()
+            if requests:
+                self._requests &= ~requests
+                self.stopped = bool(requests & STOP)
+                if requests & SNAPSHOT:
+                    self._snapshot_once()
+            self._notify()
+            yield
+        if self.stopped:
+            self._wait()
+
+    def _train(self, is_last: bool, watched: bool) -> None:
+        net, display, iteration = self.net, self._display, self.iteration
+        net.clear_weight_diffs()
+        for callback in self.on_start:
+            callback()
+        measured = is_last or not net.backend.asynchronous or display.needs_loss(iteration)
+        if watched and not measured and time.perf_counter() > self._next_look:
+            measured, self._next_look = True, time.perf_counter() + _SECONDS_BETWEEN_LOOKS
+        rate = self.rate
+        self.optimizer.set_rate(rate, iteration)
+        try:
+            loss = self.trainer.train(self.on_gradients_ready, measured)
+        except DivergenceError as error:
+            raise self._explained(error) from None
+        if measured:
+            display.record(iteration, loss)
+        if display.is_due(iteration):
+            display.show(iteration, net)
+        self._count_iteration(rate)
+        if measured:
+            self.optimizer.log_clipping()
+
+    def _count_iteration(self, rate: float) -> None:
+        self._schedule.advance(self.iteration)
+        if self._display.is_due(self.iteration):
+            logger.info("Iteration %d, lr = %g", self.iteration, rate)
+        self.iteration += 1
+
+    def _test_all(self) -> None:
+        positions = [net.position() for net in self.test_nets]
+        for index in range(len(self.test_nets)):
+            self.test(index)
+            if self.stopped:
+                # A resumed run does these tests again, and must see the same records.
+                for net, position in zip(self.test_nets, positions, strict=True):
+                    net.seek(position)
+                return
+
+    def _snapshot_once(self) -> None:
+        if self._saved is None or self._saved[0] != self.iteration:
+            self.snapshot()
+
+    def _state(self) -> SolverState:
+        history = [cell.copy(blob.shape) for blob, cell in self.optimizer.history]
+        extra = {
+            "type": self.settings.type,
+            "nets": [net.position() for net in (self.net, *self.test_nets)],
+            "losses": self._display.window(self.iteration),
+        }
+        return SolverState(self.iteration, "", self._schedule.drops, history, extra)
+
+    def _adopt(self, state: SolverState) -> None:
+        # The definition may have gained or lost test nets since.
+        nets = zip((self.net, *self.test_nets), state.extra.get("nets", ()), strict=False)
+        for net, position in nets:
+            net.seek(position | {"seed": position["seed"] + self.rank})
+        self._display.resume(state.extra.get("losses", ()))
+        for array, (blob, cell) in zip(state.history, self.optimizer.history, strict=True):
+            cell.assign(array.reshape(blob.shape))
+        self.iteration, self._schedule.drops = state.iteration, state.current_step
+
+    def _is_multiple(self, interval: int) -> bool:
+        return bool(interval) and self.iteration % interval == 0
+
+    def _notify(self) -> None:
+        for observer in self.observers:
+            observer(self.progress)
+
+    def _wait(self) -> None:
+        try:
+            self.net.raise_faults()
+        except DivergenceError as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: DivergenceError) -> DivergenceError:
+        kept = f" The last snapshot is {self._saved[1]}." if self._saved and self._saved[1] else ""
+        return DivergenceError(
+            f"{error}. Training stopped at iteration {self.iteration}. Lower base_lr, set "
+            f"clip_gradients, or scale the input.{kept}"
+        )
