@@ -1,0 +1,279 @@
+"""pycaffe's Net."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from caffe._process import chosen_device
+from recaffe.backends.base import Options
+from recaffe.errors import UsageError
+from recaffe.formats.files import PathLike
+from recaffe.layers.python import BlobVec, Layer, Python
+from recaffe.net import net as engine
+from recaffe.net.blob import Blob
+from recaffe.net.site import Site, errors_at
+
+__all__ = ["Blob", "Layer", "Net"]
+
+Arrays = dict[str, NDArray[np.float32]]
+_Net = TypeVar("_Net", bound="Net")
+
+
+class UnknownLayerError(UsageError, ValueError):
+    """pycaffe raises ValueError for a `start` or `end` that names no layer."""
+
+
+class Net:
+    """`Net(definition, phase, weights=file)`, or in the old order `Net(definition, file, phase)`.
+
+    The net stays on the device that it was made on until `to` moves it.
+    """
+
+    def __init__(
+        self,
+        network_file: PathLike,
+        phase: int | PathLike,
+        level: int = 0,
+        stages: Iterable[str] | None = None,
+        weights: PathLike | None = None,
+        *,
+        device: str | None = None,
+        precision: str = "float32",
+    ) -> None:
+        if isinstance(phase, str | os.PathLike):
+            weights, phase, level = phase, level, 0
+        if phase not in (0, 1):
+            raise UsageError(f"the phase is caffe.TRAIN or caffe.TEST, not {phase!r}")
+        stages = [stages] if isinstance(stages, str) else list(stages or ())
+        device = device or chosen_device()
+        options = Options(precision)
+        self._wrap(engine.Net(network_file, phase, level, stages, device=device, options=options))
+        if weights is not None:
+            self.copy_from(weights)
+
+    @classmethod
+    def _over(cls, net: engine.Net) -> Net:
+        wrapper = cls.__new__(cls)
+        wrapper._wrap(net)
+        return wrapper
+
+    def _wrap(self, net: engine.Net) -> None:
+        self._net = net
+        sites = net.sites
+        self._layer_names = [site.name for site in sites]
+        self._blob_names = list(net.blobs)
+        self.name = net.name
+        self.inputs, self.outputs = list(net.inputs), list(net.outputs)
+        self.blobs = OrderedDict(net.blobs)
+        self.layers = [_layer_of(site) for site in sites]
+        self.layer_dict = OrderedDict(zip(self._layer_names, self.layers, strict=True))
+        self.params = OrderedDict(
+            (name, layer.blobs)
+            for name, layer in zip(self._layer_names, self.layers, strict=True)
+            if layer.blobs
+        )
+        self.top_names = OrderedDict((s.name, list(s.layer.definition.top)) for s in sites)
+        self.bottom_names = OrderedDict((s.name, [b.name for b in s.bottoms]) for s in sites)
+        weights = {b: w for s in sites for b, w in zip(s.tops, s.loss_weights, strict=True)}
+        self.blob_loss_weights = OrderedDict((n, weights[b]) for n, b in net.blobs.items())
+
+    def __repr__(self) -> str:
+        return repr(self._net)
+
+    @property
+    def device(self) -> str:
+        return self._net.backend.name
+
+    def to(self: _Net, device: str) -> _Net:
+        """Move to another device, with the weights and all that the blobs hold."""
+        self._net.move_to(device)
+        return self
+
+    def forward(
+        self,
+        blobs: Sequence[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **inputs: ArrayLike,
+    ) -> Arrays:
+        """Run layers `start` to `end`, inclusive, and return views of the outputs and `blobs`.
+
+        Keywords give all the inputs, or none.
+        """
+        net = self._net
+        first = 0 if start is None else self._layer_index(start)
+        last = None if end is None else self._layer_index(end)
+        if inputs:
+            for blob, array in self._batch_for(self.inputs, inputs, "inputs"):
+                blob.data[...] = array
+        net.forward(first, last)
+        net.raise_faults()
+        names = self.outputs if end is None else self.top_names[end]
+        return {name: net.blobs[name].data for name in ((*names, *blobs) if blobs else names)}
+
+    def backward(
+        self,
+        diffs: Sequence[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **outputs: ArrayLike,
+    ) -> Arrays:
+        """Run from layer `start` back to `end`, and return the diffs of the inputs and `diffs`.
+
+        Keywords give the diffs of all the outputs, or none.
+        """
+        last = None if start is None else self._layer_index(start)
+        first = 0 if end is None else self._layer_index(end)
+        if outputs:
+            for blob, array in self._batch_for(self.outputs, outputs, "outputs"):
+                blob.diff[...] = array
+        self._backward(last, first)
+        names = self.inputs if end is None else self.bottom_names[end]
+        return {name: self.blobs[name].diff for name in (*names, *(diffs or ()))}
+
+    def _forward(self, start: int, end: int) -> float:
+        self._net.forward(start, end)
+        self._net.raise_faults()
+        return self._net.loss(start, end)
+
+    def _backward(self, start: int | None, end: int) -> None:
+        self._net.backward(start, end)
+        self._net.backend.synchronize()
+
+    def forward_all(self, blobs: Sequence[str] | None = None, **inputs: ArrayLike) -> Arrays:
+        """`forward` over any number of items, a batch at a time. The results are copies."""
+        collected = _Collector()
+        for count, batch in self._batches(inputs):
+            collected.add(self.forward(blobs, None, None, **batch), count, batch)
+        return collected.joined()
+
+    def forward_backward_all(
+        self,
+        blobs: Sequence[str] | None = None,
+        diffs: Sequence[str] | None = None,
+        **arrays: ArrayLike,
+    ) -> tuple[Arrays, Arrays]:
+        """Likewise with `backward`. Keywords give inputs, and the diffs of outputs."""
+        data, gradients = _Collector(), _Collector()
+        for count, batch in self._batches(arrays):
+            inputs = {name: batch[name] for name in batch if name not in self.outputs}
+            outputs = {name: batch[name] for name in batch if name in self.outputs}
+            data.add(self.forward(blobs, None, None, **inputs), count, batch)
+            gradients.add(self.backward(diffs, None, None, **outputs), count, batch)
+        return data.joined(), gradients.joined()
+
+    def reshape(self) -> None:
+        """Carry the inputs' shapes through the net. `forward` does so too."""
+        self._net.reshape()
+
+    def clear_param_diffs(self) -> None:
+        self._net.clear_weight_diffs()
+
+    def copy_from(self, filename: PathLike) -> None:
+        """Load the weights of the layers that the file has under the same names."""
+        self._net.load_weights(filename)
+
+    def load_hdf5(self, filename: PathLike) -> None:
+        self._net.load_weights(filename)
+
+    def save(self, filename: PathLike) -> None:
+        self._net.save_weights(filename)
+
+    def save_hdf5(self, filename: PathLike) -> None:
+        self._net.save_weights(filename, hdf5=True)
+
+    def share_with(self, other: Net) -> None:
+        """Use the very weights of the other net's layers of the same names."""
+        self._net.share_weights_with(other._net)
+
+    def set_input_arrays(self, data: NDArray[np.float32], labels: NDArray[np.float32]) -> None:
+        """Feed the MemoryData layer from these float32 arrays, which are not copied."""
+        from recaffe.layers.data.memory import MemoryData
+
+        for site in self._net.sites:
+            if isinstance(site.layer, MemoryData):
+                with errors_at(site.place):
+                    return site.layer.set_arrays(data, labels)
+        raise UsageError(f"{self._net.origin}: set_input_arrays needs a MemoryData layer")
+
+    def before_forward(self, callback: Callable[[int], object]) -> None:
+        """Call `callback(index)` before each layer's forward. The layers then run one by one."""
+        self._net.runner.watch("before_forward", callback)
+
+    def after_forward(self, callback: Callable[[int], object]) -> None:
+        self._net.runner.watch("after_forward", callback)
+
+    def before_backward(self, callback: Callable[[int], object]) -> None:
+        self._net.runner.watch("before_backward", callback)
+
+    def after_backward(self, callback: Callable[[int], object]) -> None:
+        self._net.runner.watch("after_backward", callback)
+
+    def _layer_index(self, name: str) -> int:
+        if name not in self.layer_dict:
+            writers = [layer for layer, tops in self.top_names.items() if name in tops]
+            advice = f"; that blob is written by {', '.join(writers)}" if writers else ""
+            raise UnknownLayerError(f"{self._net.origin} has no layer {name!r}{advice}")
+        return self._layer_names.index(name)
+
+    def _batch_for(
+        self, names: Sequence[str], given: Mapping[str, ArrayLike], what: str
+    ) -> list[tuple[Blob, NDArray[Any]]]:
+        if given.keys() != set(names):
+            raise UsageError(f"the keywords are {list(given)}, but the net's {what} are {names}")
+        pairs = [(self.blobs[name], np.asarray(array)) for name, array in given.items()]
+        for blob, array in pairs:
+            if array.shape[:1] != blob.shape[:1]:
+                raise UsageError(
+                    f"{blob.name} is given as {array.shape}, which is not a batch of the blob's "
+                    f"{blob.shape}; reshape the blob first, or use forward_all"
+                )
+        return pairs
+
+    def _batches(self, given: Mapping[str, ArrayLike]) -> Iterator[tuple[int, Arrays]]:
+        """Each batch, padded with zeros, and how many of its items are real."""
+        arrays = {name: np.asarray(array) for name, array in given.items()}
+        lengths = {len(array) for array in arrays.values()}
+        if len(lengths) != 1 or not arrays.keys() <= self.blobs.keys():
+            raise UsageError(f"give arrays of one length as keywords named {self.inputs}")
+        size = max(self.blobs[next(iter(arrays))].shape[0], 1)
+        (total,) = lengths
+        for first in range(0, total, size):
+            count = min(size, total - first)
+            batch = {name: array[first : first + size] for name, array in arrays.items()}
+            if count < size:
+                for name, array in batch.items():
+                    batch[name] = np.zeros((size, *array.shape[1:]), np.float32)
+                    batch[name][:count] = array
+            yield count, batch
+
+
+class _Collector:
+    """Joins the results of batches. One without a row for each item is kept whole."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, list[NDArray[np.float32]]] = {}
+
+    def add(self, results: Arrays, count: int, batch: Arrays) -> None:
+        size = len(next(iter(batch.values())))
+        for name, array in results.items():
+            part = array[:count] if array.shape[:1] == (size,) else np.atleast_1d(array)
+            self._parts.setdefault(name, []).append(part.copy())
+
+    def joined(self) -> Arrays:
+        return {name: np.concatenate(parts) for name, parts in self._parts.items()}
+
+
+def _layer_of(site: Site) -> Layer:
+    if isinstance(site.layer, Python):
+        instance: Layer = site.layer.instance
+        return instance
+    layer = Layer()
+    layer.type, layer.blobs = site.layer.definition.type, BlobVec(site.weights)
+    return layer
