@@ -23,8 +23,10 @@ class Accuracy(Layer):
         settings, scores = self.definition.accuracy_param, call.bottoms[0]
         axis = canonical_axis(settings.axis, scores.shape)
         classes = scores.shape[axis]
-        if settings.top_k > classes:
-            raise DefinitionError(f"top_k is {settings.top_k}, but there are {classes} classes")
+        if not 1 <= settings.top_k <= classes:
+            raise DefinitionError(
+                f"top_k must be from 1 to {classes}, the number of classes, not {settings.top_k}"
+            )
         chosen, counted = class_labels(call, axis, settings)
         own = fn.where(chosen, scores, 0).sum([axis])
         beaten = (scores < own).sum([axis])

@@ -1,4 +1,4 @@
-"""Convolution and its transpose, over any number of spatial axes."""
+"""Convolution, its transpose and its patches, over any number of spatial axes."""
 
 from __future__ import annotations
 
@@ -10,11 +10,49 @@ from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import MANY, Call, Layer, Tops, Weight, canonical_axis, register
-from recaffe.layers.window import per_axis
+from recaffe.layers.window import patches, per_axis
+
+
+class Windowed(Layer):
+    """A layer that slides the window of `convolution_param` over the axes after `axis`."""
+
+    def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
+        settings = self.definition.convolution_param
+        self.axis = canonical_axis(settings.axis, shapes[0])
+        rank = len(shapes[0]) - self.axis - 1
+        self.window = Window(
+            per_axis(settings, "kernel_size", rank, None),
+            per_axis(settings, "stride", rank, 1),
+            per_axis(settings, "pad", rank, 0),
+            per_axis(settings, "dilation", rank, 1),
+        )
+        return ()
+
+    def output_size(self, size: int, extent: int, stride: int, pad: int) -> int:
+        slack = size + 2 * pad - extent
+        return (slack // stride if slack >= 0 else -(-slack // stride)) + 1
+
+    def output_sizes(self, shape: Shape) -> Shape:
+        window, spatial = self.window, shape[self.axis + 1 :]
+        if len(shape) != self.axis + 1 + len(window.kernel):
+            raise ShapeError(
+                f"the bottom is {shape}, but was set up with {len(window.kernel)} spatial axes "
+                f"after axis {self.axis}"
+            )
+        sizes = tuple(
+            self.output_size(n, dilation * (kernel - 1) + 1, stride, pad)
+            for n, kernel, stride, pad, dilation in zip(spatial, *window, strict=True)
+        )
+        if min(sizes + spatial, default=1) < 1:
+            raise ShapeError(
+                f"kernel {window.kernel} with pad {window.pad} leaves nothing of the bottom "
+                f"{shape}; use a larger input, or change the kernel or pad"
+            )
+        return sizes
 
 
 @register("Convolution")
-class Convolution(Layer):
+class Convolution(Windowed):
     """(..., C, *in) to (..., num_output, *out), with weights (num_output, C / group, *kernel).
 
     out = (in + 2 * pad - extent) / stride + 1, dividing toward zero, where
@@ -27,14 +65,7 @@ class Convolution(Layer):
         settings = self.definition.convolution_param
         if len(self.definition.top) != len(shapes):
             raise DefinitionError("there must be one top for each bottom")
-        self.axis = canonical_axis(settings.axis, shapes[0])
-        rank = len(shapes[0]) - self.axis - 1
-        self.window = Window(
-            per_axis(settings, "kernel_size", rank, None),
-            per_axis(settings, "stride", rank, 1),
-            per_axis(settings, "pad", rank, 0),
-            per_axis(settings, "dilation", rank, 1),
-        )
+        super().setup(shapes)
         self.channels, self.outputs = shapes[0][self.axis], settings.num_output
         self.groups = settings.group
         if not self.outputs or not self.channels:
@@ -52,10 +83,6 @@ class Convolution(Layer):
     def weight_channels(self) -> Shape:
         return self.outputs, self.channels // self.groups
 
-    def output_size(self, size: int, extent: int, stride: int, pad: int) -> int:
-        slack = size + 2 * pad - extent
-        return (slack // stride if slack >= 0 else -(-slack // stride)) + 1
-
     def convolve(self, x: Tensor, weights: Tensor, window: Window, size: Shape) -> Tensor:
         return fn.convolution(x, weights, window, self.groups, size)
 
@@ -63,22 +90,13 @@ class Convolution(Layer):
         return [self._top(x, call.weights) for x in call.bottoms]
 
     def _top(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        axis, window = self.axis, self.window
-        if x.ndim != axis + 1 + len(window.kernel) or x.shape[axis] != self.channels:
+        axis, window, size = self.axis, self.window, self.output_sizes(x.shape)
+        if x.shape[axis] != self.channels:
             raise ShapeError(
                 f"the bottom is {x.shape}, but the weights are for {self.channels} channels on "
-                f"axis {axis} and {len(window.kernel)} spatial axes after it"
+                f"axis {axis}"
             )
         batch, spatial = x.shape[:axis], x.shape[axis + 1 :]
-        size = tuple(
-            self.output_size(n, dilation * (kernel - 1) + 1, stride, pad)
-            for n, kernel, stride, pad, dilation in zip(spatial, *window, strict=True)
-        )
-        if min(size + spatial, default=1) < 1:
-            raise ShapeError(
-                f"kernel {window.kernel} with pad {window.pad} leaves nothing of the bottom "
-                f"{x.shape}; use a larger input, or change the kernel or pad"
-            )
         x = x.reshape((math.prod(batch), self.channels, *(spatial or (1,))))
         if spatial:
             y = self.convolve(x, weights[0], window, size)
@@ -105,3 +123,16 @@ class Deconvolution(Convolution):
 
     def convolve(self, x: Tensor, weights: Tensor, window: Window, size: Shape) -> Tensor:
         return fn.deconvolution(x, weights, window, self.groups, size)
+
+
+@register("Im2col")
+class Im2col(Windowed):
+    """What each of a convolution's windows sees: (..., C, *in) to (..., C * taps, *out)."""
+
+    def forward(self, call: Call) -> Tops:
+        (x,) = call.bottoms
+        batch, size = x.shape[: self.axis], self.output_sizes(x.shape)
+        if not size:
+            return x
+        seen = patches(x.reshape((math.prod(batch), *x.shape[self.axis :])), self.window, size)
+        return seen.reshape((*batch, seen.shape[1] * seen.shape[2], *size))

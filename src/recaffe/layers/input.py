@@ -86,3 +86,16 @@ class DummyData(HostLayer):
 
     def seek(self, position: Any) -> None:
         self._random.bit_generator.state = position
+
+
+@register("Parameter")
+class Parameter(Layer):
+    """The top is a learned weight of `shape`, at first zeros."""
+
+    bottom_count = (0, 0)
+
+    def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
+        return [Weight(tuple(self.definition.parameter_param.shape.dim))]
+
+    def forward(self, call: Call) -> Tops:
+        return call.weights[0]

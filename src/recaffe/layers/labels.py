@@ -19,9 +19,18 @@ class Labels(NamedTuple):
     counted: Tensor
 
 
-def class_labels(call: Call, axis: int, settings: Message) -> Labels:
-    """Read the second bottom as labels for the first, minding `ignore_label` of `settings`."""
-    scores, given = call.bottoms[:2]
+def counted_labels(labels: Tensor, settings: Message | None) -> Tensor:
+    """0 where a label is the `ignore_label` of `settings`, and 1 elsewhere."""
+    if settings is not None and settings.HasField("ignore_label"):
+        return fn.not_equal(fn.truncate(labels), settings.ignore_label)
+    return labels.graph.full(labels.shape, 1)
+
+
+def class_labels(
+    call: Call, axis: int, settings: Message | None, scores: Tensor | None = None
+) -> Labels:
+    """Read the second bottom as labels for `scores`, which are by default the first."""
+    scores, given = call.bottoms[0] if scores is None else scores, call.bottoms[1]
     shape, classes = replaced(scores.shape, axis, 1), scores.shape[axis]
     if given.size != math.prod(shape):
         raise ShapeError(
@@ -29,16 +38,14 @@ def class_labels(call: Call, axis: int, settings: Message) -> Labels:
             f"but the labels are {given.shape}; give one class number a prediction, not one-hot"
         )
     given = given.reshape(shape)
-    labels = fn.truncate(given)
-    counted = call.graph.full(shape, 1)
-    if settings.HasField("ignore_label"):
-        counted = fn.not_equal(labels, settings.ignore_label)
+    labels, counted = fn.truncate(given), counted_labels(given, settings)
+    advice = "" if settings is None else ", or set ignore_label"
     call.require(
         fn.where(counted, (labels >= 0) * (labels < classes), 1),
         given,
         lambda label: (
             f"label {label:g} is outside the valid range 0 to {classes - 1}; number the classes "
-            "from 0, or raise num_output, or set ignore_label"
+            f"from 0, or raise num_output{advice}"
         ),
     )
     return Labels(fn.equal(fn.positions(scores, axis), labels), counted)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from recaffe.errors import DefinitionError, ShapeError
 from recaffe.graph import functions as fn
@@ -14,6 +14,12 @@ from recaffe.layers.base import Call, Layer, Tops, Weight, register
 
 def standardize(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """(x - mean) / sqrt(variance + eps) over `axes`, with that mean and biased variance."""
+    return _normalize(x, axes, lambda variance: (variance + eps) ** -0.5)
+
+
+def _normalize(
+    x: Tensor, axes: Sequence[int], scale_for: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     share = math.prod(shape) / max(x.size, 1)
     # Both sums take one pass. Measuring from a sample keeps their difference accurate when the
@@ -24,7 +30,7 @@ def standardize(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Ten
     total, squares = distance.sum(axes), (distance * distance).sum(axes)
     offset = total * share
     mean, variance = origin + offset, fn.relu(squares * share - offset * offset)
-    scale = (variance + eps) ** -0.5
+    scale = scale_for(variance)
     y = (x - mean) * scale
 
     def rule(g: Tensor) -> list[Tensor]:
@@ -69,6 +75,23 @@ class BatchNorm(Layer):
         call.update_weight(1, variances * decay + variance.reshape(means.shape) * unbias)
         call.update_weight(2, count * decay + 1)
         return y
+
+
+@register("MVN")
+class MVN(Layer):
+    """y = (x - mean) / (deviation + eps), over each channel of a sample or `across_channels`.
+
+    Without `normalize_variance`, y = x - mean. The top has at least four axes.
+    """
+
+    def forward(self, call: Call) -> Tops:
+        settings, (x,) = self.definition.mvn_param, call.bottoms
+        x = x.reshape(x.shape + (1,) * (4 - x.ndim))
+        first = 1 if settings.across_channels else 2
+        axes, eps = range(first, x.ndim), float(settings.eps)
+        if settings.normalize_variance:
+            return _normalize(x, axes, lambda variance: 1 / (fn.sqrt(variance) + eps))[0]
+        return x - x.sum(axes) / max(math.prod(x.shape[first:]), 1)
 
 
 @register("LRN")

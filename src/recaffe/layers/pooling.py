@@ -9,11 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.errors import DefinitionError, ShapeError
+from recaffe.formats.schema import pb
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
-from recaffe.layers.window import per_axis
+from recaffe.layers.reduction import top_indices, value_at
+from recaffe.layers.window import patches, per_axis
 
 
 def pooled_size(spatial: Shape, window: Window, round_up: bool = True) -> Shape:
@@ -48,12 +50,40 @@ def average_pool(x: Tensor, window: Window, size: Shape) -> Tensor:
     return total * x.graph.constant(1 / areas)
 
 
+def _stochastic_pool(call: Call, window: Window, size: Shape, training: bool) -> Tensor:
+    (x,) = call.bottoms
+    if not training:
+        weight = fn.sum_pool(x, window, size)
+        return fn.sum_pool(x * x, window, size) / fn.where(weight > 0, weight, math.inf)
+    seen = patches(x, window, size)
+    # In a race of exponential waits at these rates, each wins in proportion to its rate.
+    speeds = fn.relu(seen) / -fn.log(call.uniform(seen.shape))
+    # With nothing positive, the first tap is taken: it lies inside the image.
+    (winner,) = top_indices(fn.where(speeds > 0, speeds, -fn.positions(seen, 2)), 2, 1)
+    return value_at(seen, 2, fn.stop_gradient(winner)).reshape((*x.shape[:2], *size))
+
+
+def _pool(call: Call, method: int, window: Window, size: Shape, training: bool) -> Tensor:
+    if method == pb.PoolingParameter.STOCHASTIC:
+        return _stochastic_pool(call, window, size, training)
+    if method == pb.PoolingParameter.AVE:
+        return average_pool(call.bottoms[0], window, size)
+    return fn.max_pool(call.bottoms[0], window, size)[0]
+
+
+def _spatial(shape: Shape) -> Shape:
+    if len(shape) < 3 or 0 in shape[2:]:
+        raise ShapeError(f"the bottom {shape} needs spatial axes after its batch and channels")
+    return shape[2:]
+
+
 @register("Pooling")
 class Pooling(Layer):
-    """The maximum or mean of each window: (N, C, *in) to (N, C, *out).
+    """The maximum, the mean or a random element of each window: (N, C, *in) to (N, C, *out).
 
     out = ceil((in + 2 * pad - kernel) / stride) + 1. With MAX, a second top gives the position
-    of each maximum in its plane.
+    of each maximum in its plane. STOCHASTIC draws an element in proportion to its value in
+    training, and otherwise gives the expectation, sum(x^2) / sum(x).
     """
 
     top_count = (1, 2)
@@ -62,14 +92,10 @@ class Pooling(Layer):
         settings = self.definition.pooling_param
         if len(self.definition.top) == 2 and settings.pool != settings.MAX:
             raise DefinitionError("only MAX pooling has a second top")
-        if settings.pool == settings.STOCHASTIC:
-            raise DefinitionError("STOCHASTIC pooling is not supported; use MAX or AVE")
         return ()
 
     def window(self, shape: Shape) -> Window:
-        settings, rank = self.definition.pooling_param, len(shape) - 2
-        if rank < 1:
-            raise ShapeError(f"the bottom {shape} needs spatial axes after its batch and channels")
+        settings, rank = self.definition.pooling_param, len(_spatial(shape))
         stride, pad = per_axis(settings, "stride", rank, 1), per_axis(settings, "pad", rank, 0)
         if not settings.global_pooling:
             kernel = per_axis(settings, "kernel_size", rank, None)
@@ -88,12 +114,39 @@ class Pooling(Layer):
         if settings.HasField("ceil_mode"):
             round_up = settings.ceil_mode
         size = pooled_size(x.shape[2:], window, round_up)
-        if settings.pool == settings.AVE:
-            return average_pool(x, window, size)
-        y, taps = fn.max_pool(x, window, size)
         if len(self.definition.top) == 1:
-            return y
+            return _pool(call, settings.pool, window, size, self.context.training)
+        y, taps = fn.max_pool(x, window, size)
         return y, _plane_positions(taps, window, x.shape[2:])
+
+
+@register("SPP")
+class SPP(Layer):
+    """Pooling to 1, 2, 4 ... bins a side, flattened and joined: (N, C, *in) to (N, C * bins).
+
+    kernel = stride = ceil(in / bins). With a `pyramid_height` of 1 the top is (N, C, 1, 1).
+    """
+
+    def forward(self, call: Call) -> Tops:
+        settings, (x,) = self.definition.spp_param, call.bottoms
+        if not settings.pyramid_height:
+            raise DefinitionError("pyramid_height must be 1 or more")
+        spatial, levels = _spatial(x.shape), []
+        for level in range(settings.pyramid_height):
+            bins = 2**level
+            kernel = tuple(-(-n // bins) for n in spatial)
+            pad = tuple((k * bins - n + 1) // 2 for n, k in zip(spatial, kernel, strict=True))
+            if any(p >= k for p, k in zip(pad, kernel, strict=True)):
+                raise ShapeError(
+                    f"the bottom {x.shape} is too small to fill {bins} bins a side; use a larger "
+                    "input or a lower pyramid_height"
+                )
+            window = Window(kernel, kernel, pad, (1,) * len(spatial))
+            size = (bins,) * len(spatial)
+            levels.append(_pool(call, settings.pool, window, size, self.context.training))
+        if len(levels) == 1:
+            return levels[0]
+        return fn.concatenate([y.reshape((y.shape[0], math.prod(y.shape[1:]))) for y in levels], 1)
 
 
 def _plane_positions(taps: Tensor, window: Window, spatial: Shape) -> Tensor:

@@ -1,15 +1,21 @@
-"""Softmax, alone and with its loss."""
+"""Softmax, alone and with its losses."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from recaffe.errors import DefinitionError, ShapeError
+from recaffe.formats.blobs import read_blob
+from recaffe.formats.files import locate
 from recaffe.graph import functions as fn
+from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Tensor
-from recaffe.layers.base import Call, Layer, Tops, canonical_axis, register
+from recaffe.layers.base import Call, Layer, Tops, Weight, canonical_axis, register
 from recaffe.layers.labels import class_labels, loss_divisor
+from recaffe.layers.loss import LEAST_PROBABILITY, Loss, total
 
 # Caffe floors the probability at FLT_MIN.
 _LARGEST_TERM = -math.log(np.finfo(np.float32).tiny)
@@ -25,13 +31,10 @@ class Softmax(Layer):
 
 
 @register("SoftmaxWithLoss")
-class SoftmaxWithLoss(Layer):
+class SoftmaxWithLoss(Loss):
     """loss = -sum(log(softmax(scores)[label])) / divisor. A second top gives the softmax."""
 
-    bottom_count = (2, 2)
     top_count = (1, 2)
-    loss_weight = 1.0
-    differentiable_bottoms = 1
 
     def forward(self, call: Call) -> Tops:
         settings, scores = self.definition.loss_param, call.bottoms[0]
@@ -41,13 +44,58 @@ class SoftmaxWithLoss(Layer):
 
         shifted = scores - scores.max([axis])
         powers = fn.exp(shifted)
-        total = powers.sum([axis])
-        probabilities = powers / total
-        terms = fn.minimum(fn.log(total) - fn.where(chosen, shifted, 0).sum([axis]), _LARGEST_TERM)
-        loss = fn.where(counted, terms, 0).sum().reshape(()) / divisor
+        norm = powers.sum([axis])
+        probabilities = powers / norm
+        terms = fn.minimum(fn.log(norm) - fn.where(chosen, shifted, 0).sum([axis]), _LARGEST_TERM)
+        loss = total(fn.where(counted, terms, 0)) / divisor
 
         def rule(g: Tensor) -> list[Tensor]:
             return [fn.where(counted, (probabilities - chosen) * (g / divisor), 0)]
 
         tops = [fn.with_gradient(loss, [scores], rule), fn.stop_gradient(probabilities)]
+        return tops[: max(len(self.definition.top), 1)]
+
+
+@register("InfogainLoss")
+class InfogainLoss(Loss):
+    """loss = -sum(H[label, k] * log(softmax(scores)[k])) / divisor, over all classes k.
+
+    H is a third bottom, or else the binaryproto `source`. A second top gives the softmax.
+    """
+
+    bottom_count = (2, 3)
+    top_count = (1, 2)
+
+    def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
+        if len(shapes) == 2:
+            source = self.definition.infogain_loss_param.source
+            if not source:
+                raise DefinitionError("give the matrix as a third bottom, or in a source file")
+            self._matrix = read_blob(locate(source, self.context.folder, "infogain matrix"))
+        return ()
+
+    def forward(self, call: Call) -> Tops:
+        settings, (scores, labels, *given) = self.definition.loss_param, call.bottoms
+        axis = canonical_axis(self.definition.infogain_loss_param.axis, scores.shape)
+        counted = class_labels(call, axis, settings).counted
+        outer, classes = math.prod(scores.shape[:axis]), scores.shape[axis]
+        divisor = loss_divisor(settings, settings.VALID, counted, outer)
+        matrix = given[0] if given else call.graph.constant(self._matrix)
+        if matrix.size != classes**2:
+            raise ShapeError(
+                f"{classes} classes need a matrix of {classes} by {classes}, not {matrix.shape}"
+            )
+        columns = matrix.reshape((1, classes, classes)).permute((0, 2, 1))
+        labels = labels.reshape((outer, 1, math.prod(scores.shape[axis + 1 :])))
+        gains = fn.gather(columns, {2: labels}).reshape(scores.shape)
+
+        probabilities = fn.stop_gradient(fn.softmax(scores, axis))
+        terms = -gains * fn.log(fn.maximum(probabilities, LEAST_PROBABILITY))
+        loss = total(fn.where(counted, terms, 0)) / divisor
+
+        def rule(g: Tensor) -> list[Tensor]:
+            slopes = probabilities * gains.sum([axis]) - gains
+            return [fn.where(counted, slopes * (g / divisor), 0)]
+
+        tops = [fn.with_gradient(loss, [scores], rule), probabilities]
         return tops[: max(len(self.definition.top), 1)]

@@ -1,10 +1,16 @@
-"""Reading kernel, stride, pad and dilation from a convolution's or pooling's settings."""
+"""Sliding windows: reading their settings, and laying out what each one sees."""
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
 from recaffe.errors import DefinitionError
 from recaffe.formats.schema import Message
-from recaffe.graph.ops import Shape
+from recaffe.graph import functions as fn
+from recaffe.graph.ops import Shape, Window
+from recaffe.graph.tensor import Tensor, replaced
 
 
 def per_axis(settings: Message, field: str, rank: int, default: int | None) -> Shape:
@@ -34,3 +40,19 @@ def per_axis(settings: Message, field: str, rank: int, default: int | None) -> S
     if default != 0 and 0 in values:
         raise DefinitionError(f"{field} must be 1 or more")
     return values * rank if len(values) == 1 else values
+
+
+def patches(x: Tensor, window: Window, size: Shape) -> Tensor:
+    """(N, C, *in) to (N, C, taps, *size), with zeros outside x."""
+    rank, taps = x.ndim + 1, math.prod(window.kernel)
+    offsets = np.indices(window.kernel).reshape(len(size), *replaced((1,) * rank, 2, taps))
+    indices, padded = {}, []
+    for axis, (n, count, _, stride, pad, dilation) in enumerate(
+        zip(x.shape[2:], size, *window, strict=True)
+    ):
+        starts = np.arange(count).reshape(replaced((1,) * rank, axis + 3, count)) * stride
+        seen = starts + offsets[axis] * dilation
+        indices[axis + 3] = x.graph.constant(seen)
+        padded.append(max(n + pad, int(seen.max()) + 1))
+    x = fn.pad(x, (0, 0, *window.pad), (*x.shape[:2], *padded))
+    return fn.gather(x.reshape((*x.shape[:2], 1, *padded)), indices)
