@@ -1,24 +1,23 @@
-"""How much arithmetic a node stands for."""
+"""How much arithmetic an op stands for."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from recaffe.graph import ops
-from recaffe.graph.tensor import Node
+from recaffe.graph.ops import Shape
 
 
-def flops(node: Node) -> int:
+def flops(op: ops.Op, inputs: Sequence[Shape], output: Shape) -> int:
     """Twice the multiply-adds of a direct convolution or product; 0 for the other ops."""
-    op = node.op.core if isinstance(node.op, ops.Fused) else node.op
-    output = node.outputs[0]
-    match op:
+    match op.core if isinstance(op, ops.Fused) else op:
         case ops.MatrixProduct():
-            return 2 * output.size * node.inputs[0].shape[1]
+            return 2 * math.prod(output) * inputs[0][1]
         case ops.Convolution():
-            return 2 * output.size * math.prod(node.inputs[1].shape[1:])
+            return 2 * math.prod(output) * math.prod(inputs[1][1:])
         case ops.ConvolutionDataGradient():
-            return 2 * node.inputs[0].size * math.prod(node.inputs[1].shape[1:])
+            return 2 * math.prod(inputs[0]) * math.prod(inputs[1][1:])
         case ops.ConvolutionWeightGradient():
-            return 2 * node.inputs[1].size * math.prod(output.shape[1:])
+            return 2 * math.prod(inputs[1]) * math.prod(output[1:])
     return 0

@@ -37,7 +37,8 @@ class ReferenceProgram(Program):
             values.update(zip(node.outputs, results, strict=True))
             if timings is not None:
                 kernel, seconds = f"numpy {type(node.op).__name__}", time.perf_counter() - started
-                timings.append(Timing(node.origins, kernel, seconds, flops(node)))
+                work = flops(node.op, [value.shape for value in node.inputs], node.outputs[0].shape)
+                timings.append(Timing(node.origins, kernel, seconds, work))
         for view, value in zip(self._outputs, function.outputs, strict=True):
             as_array(view)[...] = values[value]
         fresh = [np.array(values[value]) for _, value in function.updates]

@@ -1,0 +1,47 @@
+"""Store activations in a narrow float type. Weights, their gradients and all sums stay float32."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from recaffe.graph import ops
+from recaffe.graph.tensor import Function, Node, Tensor
+
+_NARROWED = (
+    ops.Convolution,
+    ops.ConvolutionDataGradient,
+    ops.MaxPoolGradient,
+    ops.SumPoolGradient,
+)
+_FOLLOWING = (ops.MaxPool, ops.SumPool, ops.Concat, ops.Pad, *ops.VIEWS)
+
+
+def narrow(function: Function, dtype: str) -> Function:
+    """Retype what convolutions write, and every value of that size that is computed from it.
+
+    The type says how a value is stored if it is: inside a fused kernel it stays float32. Inputs
+    are never retyped, so a heavy op can meet float32 operands, which its back end casts.
+    """
+    renamed: dict[Tensor, Tensor] = {}
+    exact = {value for _, value in function.updates}
+    nodes = []
+    for node in function.nodes:
+        inputs = tuple([renamed.get(value, value) for value in node.inputs])
+        output = node.outputs[0]
+        narrow_inputs = [value for value in inputs if value.dtype == dtype]
+        if isinstance(node.op, ops.Map):
+            wanted = output not in exact and any(v.shape == output.shape for v in narrow_inputs)
+        elif isinstance(node.op, _FOLLOWING):
+            wanted = len(narrow_inputs) == len(inputs)
+        else:
+            wanted = isinstance(node.op, _NARROWED)
+        if wanted and output.dtype == "float32":
+            renamed[output] = Tensor(output.graph, output.shape, dtype)
+        outputs = tuple([renamed.get(value, value) for value in node.outputs])
+        nodes.append(Node(node.op, inputs, outputs, node.origins))
+    return replace(
+        function,
+        nodes=nodes,
+        outputs=[renamed.get(value, value) for value in function.outputs],
+        updates=[(target, renamed.get(value, value)) for target, value in function.updates],
+    )
