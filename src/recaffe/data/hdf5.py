@@ -1,6 +1,7 @@
 """Rows of HDF5 datasets, streamed: no file is ever loaded whole."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from recaffe.data.source import Batch, Loader, Schedule, Spread
 from recaffe.errors import DataError, FileError
 from recaffe.formats.atomic import atomic_file
 from recaffe.formats.files import locate, reading
-from recaffe.formats.lists import TextFile
+from recaffe.formats.lists import read_lines
 
 _SLAB_BYTES = 256 << 10
 _JOB_BYTES = 4 << 20
@@ -128,12 +129,12 @@ def _listed_files(source: Path) -> list[Path]:
                 "Write this path into one, and name that."
             )
     files = []
-    for number, line in TextFile(source, "list of HDF5 files").lines():
+    for number, line in read_lines(source, "list of HDF5 files"):
         # Caffe splits at any space. A name with spaces is taken whole if that finds it.
-        spaced = Path(line).exists() or (source.parent / line).exists()
+        spaced = os.path.exists(line) or os.path.exists(source.parent / line)
         for name in [line] if spaced else line.split():
             try:
-                found = name if Path(name).exists() else name.replace("\\", "/")
+                found = name if os.path.exists(name) else name.replace("\\", "/")
                 files.append(locate(found, source, "HDF5 file"))
             except FileError as error:
                 raise FileError(f"{source}:{number}: {error}") from None

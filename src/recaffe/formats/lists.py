@@ -5,10 +5,11 @@ import os
 import re
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from recaffe.errors import DataError, FileError
-from recaffe.formats.files import PathLike, read_bytes
+from recaffe.formats.files import ENCODINGS, PathLike, decode_text, read_bytes
 
 log = logging.getLogger(__name__)
 
@@ -20,43 +21,35 @@ _SEVERAL_LABELS = re.compile(rf"{_EXTENSION}\s+{_NUMBER}(?:[\s,;]+{_NUMBER})+$")
 _COMMA_SEPARATED = re.compile(rf"{_EXTENSION}[\"']?\s*[,;]\s*[\"']?\w+[\"']?$")
 
 
-class TextFile:
-    """Text in UTF-8, in UTF-16 with its mark, or as Chinese or Western Windows saves it."""
-
-    def __init__(self, path: PathLike, what: str) -> None:
-        from bs4.dammit import UnicodeDammit
-
-        decoded = UnicodeDammit(
-            read_bytes(path, what), user_encodings=["utf-8", "gb18030", "latin-1"]
-        )
-        self.path = path
-        self._text = decoded.unicode_markup or ""
-        self.encoding = decoded.original_encoding or "utf-8"
-        if "\0" in self._text:
-            raise FileError(f"{path}: this is not text, so not a {what}. Save the list as UTF-8.")
-
-    def lines(self) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank, stripped, with their numbers."""
-        for number, match in enumerate(_LINE.finditer(self._text), 1):
-            # Joined files have a mark in the middle, and DOS ends a file with Ctrl-Z.
-            if line := match[1].strip("\ufeff\x1a").strip():
-                yield number, line
+def read_lines(path: PathLike, what: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, stripped, with their numbers."""
+    text = decode_text(read_bytes(path, what))
+    if "\0" in text:
+        raise FileError(f"{path}: this is not text, so not a {what}. Save it as UTF-8.")
+    for number, match in enumerate(_LINE.finditer(text), 1):
+        # Joined files have a byte-order mark in the middle, and DOS ends a file with Ctrl-Z.
+        if line := match[1].strip("\ufeff\x1a").strip():
+            yield number, line
 
 
-def find_file(root: str, name: str, encoding: str = "utf-8") -> str | None:
+def find_file(root: str, name: str) -> str | None:
     """Caffe puts `root` before `name` with nothing between. Failing that, read them kindly."""
-    if os.path.isfile(root + name):
-        return root + name
-    spellings = [name, name.replace("\\", "/")]
-    if os.name == "posix" and not encoding.startswith("utf"):
-        spellings.append(os.fsdecode(name.encode(encoding)))  # Files named in the list's encoding.
-    paths = (path for name in spellings for path in (root + name, os.path.join(root, name)))
+    paths = (path for name in _spellings(name) for path in (root + name, os.path.join(root, name)))
     return next(filter(os.path.isfile, paths), None)
+
+
+def _spellings(name: str) -> Iterator[str]:
+    yield name
+    yield name.replace("\\", "/")
+    # To Caffe a name is bytes, so files may be named in the list's encoding, not the system's.
+    for encoding in () if name.isascii() else ENCODINGS:
+        with suppress(UnicodeError):
+            yield os.fsdecode(name.encode(encoding))
 
 
 def read_labels(path: PathLike) -> list[str]:
     """Class names, one a line. A blank line between two is a class without a name."""
-    names = dict(TextFile(path, "label file").lines())
+    names = dict(read_lines(path, "label file"))
     if not names:
         raise FileError(f"{path}: the label file is empty. Give one class name a line.")
     return [names.get(number, "") for number in range(min(names), max(names) + 1)]
@@ -77,10 +70,8 @@ class ImageList:
         self._lines = array("I")
         self._names = bytearray()
         self._name_ends = array("q", [0])
-        text = TextFile(path, "list of images")
-        self._encoding = text.encoding
         unlabelled, first_unlabelled = 0, 0
-        for number, line in text.lines():
+        for number, line in read_lines(path, "list of images"):
             name, label = _split(line, f"{path}:{number}")
             if label is None:
                 unlabelled += 1
@@ -105,7 +96,7 @@ class ImageList:
         return Entry(name, self.labels[index], self._lines[index])
 
     def find(self, entry: Entry) -> str | None:
-        return find_file(self.root, entry.name, self._encoding)
+        return find_file(self.root, entry.name)
 
     def describe(self, entry: Entry) -> str:
         return (

@@ -1,10 +1,14 @@
 """OpenCV's bilinear resize: half-pixel centres, edges repeated, no antialiasing."""
 
+import math
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+# Bands of this size stay in the cache, and below the size at which malloc maps fresh pages.
+_BAND_VALUES = 30_000
 
 
 @lru_cache(maxsize=256)
@@ -23,13 +27,17 @@ def resize(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
         return image
     above, below, down = taps(image.shape[-2], height)
     left, right, across = taps(image.shape[-1], width)
-    # Rows first: taking them is a plain copy, and it leaves fewer for the slower pass.
-    rows = _blend(image.take(above, -2), image.take(below, -2), down[:, None])
-    result = _blend(rows.take(left, -1, mode="clip"), rows.take(right, -1, mode="clip"), across)
-    if image.dtype != np.uint8:
-        return result
-    result += 0.5
-    return result.astype(np.uint8)
+    image = np.ascontiguousarray(image)
+    result = np.empty((*image.shape[:-2], height, width), image.dtype)
+    step = max(1, _BAND_VALUES // (math.prod(image.shape[:-2]) * max(image.shape[-1], width)))
+    for band in (slice(start, start + step) for start in range(0, height, step)):
+        # Rows first: taking them is a plain copy, and it leaves fewer for the slower pass.
+        rows = _blend(image.take(above[band], -2), image.take(below[band], -2), down[band, None])
+        values = _blend(rows.take(left, -1, mode="clip"), rows.take(right, -1, mode="clip"), across)
+        if image.dtype == np.uint8:
+            values += 0.5
+        result[..., band, :] = values
+    return result
 
 
 def _blend(first: NDArray[Any], second: NDArray[Any], weight: NDArray[Any]) -> NDArray[np.float32]:

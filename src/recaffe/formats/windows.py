@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from recaffe.errors import DataError, FileError
 from recaffe.formats.files import PathLike
-from recaffe.formats.lists import TextFile, find_file
+from recaffe.formats.lists import find_file, read_lines
 
 WINDOW = np.dtype(
     [("image", "i4"), ("line", "i4"), ("label", "i4"), ("overlap", "f4"), ("box", "i4", 4)]
@@ -28,8 +28,7 @@ class WindowFile(NamedTuple):
 
 
 def read_windows(path: PathLike, root: str = "") -> WindowFile:
-    text = TextFile(path, "window file")
-    lines = text.lines()
+    lines = read_lines(path, "window file")
     images: list[str] = []
     shapes, windows = [], []
     for number, line in lines:
@@ -38,7 +37,7 @@ def read_windows(path: PathLike, root: str = "") -> WindowFile:
                 f"{path}:{number}: expected `# index`, not {line!r}. Is the count above too low?"
             )
         number, name = next(lines, (number, ""))
-        image = find_file(root, name, text.encoding)
+        image = find_file(root, name)
         if image is None:
             raise FileError(f"{path}:{number}: image {root + name!r} not found.")
         *shape, count = _header(lines, f"{path}:{number}")
