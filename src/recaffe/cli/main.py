@@ -25,6 +25,13 @@ ACTION, TOOL, OWN = "Caffe's actions", "Caffe's tools", "More"
 
 COMMANDS: dict[str, tuple[str, str]] = {
     # name: (kind, summary)
+    "train": (ACTION, "train, resume or fine-tune a net"),
+    "test": (ACTION, "score trained weights"),
+    "time": (ACTION, "time a net's passes, layers and kernels"),
+    "device_query": (ACTION, "list the GPUs"),
+    "demo": (OWN, "train LeNet on a sample of Fashion-MNIST"),
+    "plot": (OWN, "draw the curves of a training log"),
+    "parse_log": (TOOL, "turn a training log into tables"),
     "convert_imageset": (TOOL, "convert a list of images into a database"),
     "convert_mnist_data": (TOOL, "convert MNIST's IDX files into a database"),
     "convert_mnist_siamese_data": (TOOL, "convert IDX files into a database of pairs"),

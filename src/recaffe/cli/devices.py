@@ -1,0 +1,68 @@
+"""The flags that choose a device and a precision, for every command that runs a net."""
+
+import argparse
+import logging
+import os
+
+from recaffe import backends
+from recaffe.backends.base import Options
+from recaffe.cli.flags import Parser, comma_list
+from recaffe.errors import DeviceError, UsageError
+
+log = logging.getLogger(__name__)
+
+
+def add_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("device")
+    group.add_argument(
+        "--gpu", metavar="IDS", help="GPUs by their numbers in `caffe device_query`, or all"
+    )
+    group.add_argument("--device", help="cpu, reference, opencl:N or cuda:N ($RECAFFE_DEVICE)")
+    group.add_argument(
+        "--precision", default=Options.precision, help="such as bf16, where the device has it"
+    )
+
+
+def options(flags: argparse.Namespace) -> Options:
+    return Options(precision=flags.precision)
+
+
+def gpus(ids: str) -> list[str]:
+    """The devices that a value of -gpu names."""
+    names = backends.gpu_names()
+    numbers = [number.strip() for number in comma_list(ids)]
+    if ids != "all" and not (numbers and all(number.isdecimal() for number in numbers)):
+        raise UsageError(f"-gpu takes numbers such as 0 or 0,1, or the word all; not {ids!r}.")
+    if not names:
+        raise DeviceError(
+            f"-gpu {ids}: no GPU was found. Install its driver and recaffe[cuda] or "
+            "recaffe[opencl], or leave out -gpu to use the CPU."
+        )
+    if absent := [number for number in numbers if number != "all" and int(number) >= len(names)]:
+        known = ", ".join(f"{number} ({name})" for number, name in enumerate(names))
+        raise DeviceError(f"-gpu {ids}: there is no GPU {absent[0]}; this machine has {known}.")
+    return names if ids == "all" else [names[int(number)] for number in numbers]
+
+
+def chosen(flags: argparse.Namespace) -> list[str]:
+    """The devices that the flags, or else RECAFFE_DEVICE, name. Empty if nothing does."""
+    if flags.gpu and flags.device:
+        raise UsageError("Give -gpu or --device, but not both.")
+    if flags.gpu:
+        return gpus(flags.gpu)
+    name = flags.device or os.environ.get("RECAFFE_DEVICE")
+    return [name] if name else []
+
+
+def one_device(flags: argparse.Namespace) -> str:
+    """The device of a command that uses a single one, which is announced as Caffe does."""
+    name, *others = chosen(flags) or ["cpu"]
+    if others:
+        log.warning("Only training uses several GPUs; this uses the first.")
+    announce(name)
+    return name
+
+
+def announce(name: str) -> None:
+    name = backends.select(name).name
+    log.info("Use CPU." if name == "cpu" else f"Use device {name}.")

@@ -1,0 +1,1 @@
+"""What `recaffe demo` trains, and on what."""
