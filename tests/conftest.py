@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support import references
+from tests.support import devices, references
 from tests.support.oracle import Oracle
 
 os.environ["GLOG_logtostderr"] = "1"  # noqa: SIM112 (or every command leaves a log file behind)
@@ -16,6 +16,21 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, rather than skip, a test whose reference is not installed",
     )
+    parser.addoption("--device", action="append", help="test on this device alone; repeatable")
+
+
+def pytest_generate_tests(metafunc):
+    # A module may have a `device` of its own, with its own parameters.
+    if "device" in metafunc.fixturenames and not hasattr(metafunc.module, "device"):
+        metafunc.parametrize("device", devices.names(metafunc.config), indirect=True)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """The name of each device in turn, which is also the default while the test runs."""
+    devices.open_or_skip(request.param, request.config)
+    monkeypatch.setenv("RECAFFE_DEVICE", request.param)
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,31 @@
+"""The devices that tests repeat on. A test asks for the `device` fixture, and runs on each.
+
+`pytest --device cuda:0` chooses others. A new back end adds its name to DEVICES.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from recaffe import backends
+from recaffe.errors import DeviceError
+
+DEVICES = ("reference", "cpu")
+
+
+def names(config):
+    return config.getoption("--device") or DEVICES
+
+
+def open_or_skip(name, config):
+    """Only a GPU may be absent, and only one that was not asked for."""
+    try:
+        backends.select(name)
+    except DeviceError as error:
+        if ":" not in name or config.getoption("--device"):
+            raise
+        pytest.skip(str(error))
+    except (ImportError, AttributeError):
+        if name != "cpu" or (Path(backends.__file__).parent / "cpu/__init__.py").exists():
+            raise
+        pytest.skip("there is no cpu back end")
