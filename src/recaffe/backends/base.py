@@ -25,6 +25,8 @@ class Options:
     """How a net asks to be compiled."""
 
     precision: str = "float32"
+    # Whether to time each kernel's candidates, and keep the winners for later runs.
+    tune: bool = False
     # For int8: the range of each layer's input, by the layer's name.
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -36,6 +38,13 @@ class Timing(NamedTuple):
     kernel: str
     seconds: float
     flops: int
+
+
+class Memory(NamedTuple):
+    """A device's bytes, as far as this process may have them."""
+
+    available: int
+    total: int
 
 
 class Program(ABC):
@@ -93,6 +102,10 @@ class Backend(ABC):
         array = np.empty(source.shape, target.dtype)
         self.download(source, array)
         self.upload(target, array)
+
+    def memory(self) -> Memory | None:
+        """None where the device does not say. Nets too large for it are refused before they run."""
+        return None
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for everything asked for so far."""

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from recaffe.backends.base import Backend, Compiler, Options, Program, Timing
+from recaffe.backends.tuning import Tuner
 from recaffe.graph import ops
 from recaffe.graph.passes.fold import fold_affine, fold_transposes
 from recaffe.graph.passes.fuse import fuse
@@ -45,8 +46,13 @@ class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
         self.backend, self.options = backend, options
         self.arena = backend.empty((0,), "uint8")
         self.arena_count = 0
+        self.tuner = Tuner(self.device_description(), options.precision, options.tune)
         self._numbers: dict[Hashable, int] = {}
         self._prepared: dict[int, tuple[_Preparation, int]] = {}
+
+    def device_description(self) -> str:
+        """All about the hardware and its driver that tuning results depend on."""
+        return self.backend.name
 
     def select(self, function: Function) -> Function:
         """Rewrite ops into the back end's own, such as packing and a product of packed weights."""
