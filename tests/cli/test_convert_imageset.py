@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -6,10 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from recaffe.cli import convert_imageset
 from recaffe.formats import datum
 from recaffe.formats.databases import open_database
 from tests.support.commands import command_line, run
-from tests.support.datasets import noise, picture, planes, read_database
+from tests.support.datasets import BACKENDS, needs_leveldb, noise, picture, planes, read_database
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and resource limits")
 
@@ -37,7 +39,7 @@ def convert(*flags, root="in/", database="db", status=0):
     ("flags", "tolerance"),
     [
         ("", 0),
-        ("--backend=leveldb", 0),
+        pytest.param("--backend=leveldb", 0, marks=needs_leveldb),
         ("--gray", 1),
         ("--resize_height=40 --resize_width=19", 1),
         ("--encoded", 0),
@@ -129,6 +131,18 @@ def test_encoded_files_are_kept_unless_their_channels_are_wrong(folder):
         assert {len(image) for image in read_database(name)[1]} == {1 if flags else 3}
 
 
+def test_worker_processes_give_the_same_database_and_log(folder, monkeypatch):
+    monkeypatch.setenv("RECAFFE_THREADS", "2")
+    Image.fromarray(noise(24, 32).astype(np.uint16)).save("in/deep.png")
+    write_list("deep.png 0", *(f"{index % 7}.png {index}" for index in range(300)))
+    on_threads = convert()
+    monkeypatch.setattr(convert_imageset, "IMAGES_WORTH_PROCESSES", 1)
+    assert convert(database="other").messages == on_threads.messages
+    assert "deep.png has 16 bits" in on_threads.warnings
+    assert list(open_database("other").items()) == list(open_database("db").items())
+    assert read_database("db")[2] == [0, *(index for index in range(300) if index % 7 < 6)]
+
+
 def test_a_very_long_name_fits_in_a_key():
     write_list("./" * 400 + "0.png 1")
     convert()
@@ -136,7 +150,7 @@ def test_a_very_long_name_fits_in_a_key():
 
 
 def test_only_a_database_is_overwritten_and_only_when_asked():
-    convert("--backend=leveldb")
+    convert()
     write_list("0.png 9")
     assert "pass --overwrite" in convert(status=1).stderr
     assert "is not a database" in convert("--overwrite", database="in", status=1).stderr
@@ -147,7 +161,8 @@ def test_only_a_database_is_overwritten_and_only_when_asked():
 
 @posix
 @pytest.mark.parametrize("stop", ["SIGKILL", "SIGINT"])
-def test_an_interrupted_conversion_leaves_the_earlier_database(folder, stop):
+def test_an_interrupted_conversion_leaves_the_earlier_database(folder, monkeypatch, stop):
+    monkeypatch.setenv("RECAFFE_THREADS", "2")
     convert()
     write_list(*["0.png 1"] * 50_000)
     command = command_line("convert_imageset", "in/", "list.txt", "db", "--overwrite")
@@ -155,18 +170,20 @@ def test_an_interrupted_conversion_leaves_the_earlier_database(folder, stop):
         command,
         stderr=subprocess.PIPE,
         text=True,
+        start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         next(line for line in process.stderr if "Processed 2000" in line)
-        process.send_signal(getattr(signal, stop))
-        assert "Traceback" not in process.stderr.read()
+        # Ctrl-C reaches the workers too. The pipe closes only when they have all ended.
+        (os.killpg if stop == "SIGINT" else os.kill)(process.pid, getattr(signal, stop))
+        assert "Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode == (-9 if stop == "SIGKILL" else 130)
     assert read_database("db")[2] == [0, 1, 2] * 2
     assert stop == "SIGKILL" or not list(folder.glob(".*"))
 
 
 @posix
-@pytest.mark.parametrize("backend", ["lmdb", "leveldb"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_full_disk_leaves_the_earlier_database(folder, backend):
     import resource
 

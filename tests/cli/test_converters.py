@@ -10,7 +10,14 @@ from recaffe.cli import convert_cifar_data
 from recaffe.formats.blobs import read_blob
 from recaffe.formats.databases import open_database
 from tests.support.commands import run
-from tests.support.datasets import idx_bytes, noise, read_database, write_database
+from tests.support.datasets import (
+    BACKENDS,
+    idx_bytes,
+    needs_leveldb,
+    noise,
+    read_database,
+    write_database,
+)
 from tests.support.numbers import assert_close
 
 IMAGES, LABELS = noise(30, 5, 4), noise(30) % 3
@@ -25,7 +32,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("backend", ["lmdb", "leveldb"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_mnist_records_and_log_are_caffes(oracle, folder, backend):
     theirs = oracle.tool("convert_mnist_data", "images", "labels", "real", f"--backend={backend}")
     (folder / "images").write_bytes(gzip.compress(idx_bytes(IMAGES)))
@@ -41,6 +48,7 @@ def test_a_truncated_idx_file_leaves_no_database(folder):
     assert sorted(os.listdir()) == ["images", "labels"]
 
 
+@needs_leveldb
 def test_siamese_pairs(oracle):
     oracle.tool("convert_mnist_siamese_data", "images", "labels", "real")
     run("convert_mnist_siamese_data", "images", "labels", "db", "--seed=1")
@@ -56,6 +64,7 @@ def test_siamese_pairs(oracle):
     )
 
 
+@needs_leveldb
 def test_cifar_records_are_caffes(oracle, folder):
     random = np.random.default_rng(0)
     for name in CIFAR_FILES:

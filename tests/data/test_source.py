@@ -21,12 +21,12 @@ from recaffe.formats import datum
 from recaffe.formats.images import Decoder, encode
 from recaffe.formats.lists import ImageList
 from recaffe.formats.windows import read_windows
-from tests.support.datasets import noise, write_database, write_values
+from tests.support.datasets import BACKENDS, noise, write_database, write_values
 
 COUNT = 11
 IMAGES = noise(COUNT, 3, 8, 9)
 RANDOM = Geometry(crop=(5, 5), random_crop=True, mirror=True)
-IN_EPOCHS = ["lmdb", "leveldb", "floats", "encoded", "list", "hdf5"]
+IN_EPOCHS = [*BACKENDS, "floats", "encoded", "list", "hdf5"]
 
 
 def open_loader(kind, folder, shuffle=True):

@@ -6,10 +6,9 @@ import pytest
 
 from recaffe.errors import DataError, FileError, RecaffeError
 from recaffe.formats.databases import create_database, open_database
-from tests.support.datasets import write_values
+from tests.support.datasets import BACKENDS, needs_leveldb, write_values
 
-pytest.importorskip("plyvel")
-backends = pytest.mark.parametrize("backend", ["lmdb", "leveldb"])
+backends = pytest.mark.parametrize("backend", BACKENDS)
 
 
 @pytest.mark.parametrize("version", [0, 1] if int(lmdb.__version__.split(".")[0]) >= 3 else [None])
@@ -103,6 +102,7 @@ def test_damage_anywhere_in_an_lmdb_raises_only_our_errors(tmp_path):
     assert refused >= 10
 
 
+@needs_leveldb
 def test_a_damaged_leveldb_is_refused(tmp_path):
     path = write_values(tmp_path / "db", [bytes(800)] * 100, "leveldb")
     (log,) = path.glob("*.log")

@@ -14,7 +14,13 @@ from recaffe.formats.images import encode
 from recaffe.formats.resize import resize
 from recaffe.formats.schema import pb
 from recaffe.net.net import Net
-from tests.support.datasets import noise, picture, write_database, write_values
+from tests.support.datasets import (
+    needs_leveldb,
+    noise,
+    picture,
+    write_database,
+    write_values,
+)
 from tests.support.numbers import assert_close
 
 IMAGES = noise(5, 3, 9, 12)
@@ -77,6 +83,7 @@ def test_data_transforms(oracle, device, transform):
     compare(oracle, build("Data", f"{LMDB} transform_param {{ {transform} }}"))
 
 
+@needs_leveldb
 def test_leveldb_of_floats_without_labels(oracle, device):
     write_database("db", IMAGES / np.float32(7), backend="leveldb")
     settings = 'data_param { source: "db" batch_size: 7 } transform_param { crop_size: 8 }'
@@ -313,6 +320,18 @@ def test_memory_data(oracle, device):
             assert_close(ours[name], theirs[name], 0)
     data[2] = 7
     assert (batches(net)[0]["data"][0] == 7).all()
+
+
+def test_an_in_place_layer_leaves_the_callers_array_alone(device):
+    net = build(
+        "MemoryData",
+        "memory_data_param { batch_size: 1 channels: 1 height: 1 width: 2 }",
+        more='layer { name: "relu" type: "ReLU" bottom: "data" top: "data" }',
+    )
+    data = np.array([[[[-1, 2]]]], np.float32)
+    net.sites[0].layer.set_arrays(data, np.zeros(1, np.float32))
+    assert batches(net)[0]["data"].ravel().tolist() == [0, 2]
+    assert data.ravel().tolist() == [-1, 2]
 
 
 def window_net(folder, windows, settings="", transform=""):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from recaffe.cli.flags import Parser
 from recaffe.cli.progress import progress
 from recaffe.data.database import DatabaseImages
-from recaffe.data.threads import parallel_map
+from recaffe.data.threads import map_on_threads
 from recaffe.errors import DataError
 from recaffe.formats.blobs import write_blob
 from recaffe.formats.databases import BACKENDS
@@ -50,7 +50,7 @@ def run(flags: argparse.Namespace) -> None:
     log.info("Starting iteration")
     mean, done = np.zeros(shape), 0
     with progress(flags.database, count) as advance:
-        for part in parallel_map(add_up, range(0, count, step)):
+        for part in map_on_threads(add_up, range(0, count, step)):
             mean += part / count
             before, done = done, min(done + step, count)
             advance(done - before)

@@ -5,26 +5,32 @@ Each line of LIST is a file under ROOT, a space and a label: `cats/tom.jpg 0`.
 
 import argparse
 import logging
+import math
 import os
+from collections import deque
 from collections.abc import Iterator
-from itertools import chain
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from recaffe.cli import conversion
 from recaffe.cli.flags import Parser, at_least
 from recaffe.cli.progress import progress
-from recaffe.data.threads import parallel_map
+from recaffe.data.processes import map_on_processes
+from recaffe.data.threads import map_on_threads
 from recaffe.errors import DataError, FileError
 from recaffe.formats import datum, images
 from recaffe.formats.databases import MAX_KEY_BYTES, create_database
 from recaffe.formats.files import read_bytes
-from recaffe.formats.lists import Entry, ImageList
+from recaffe.formats.lists import Entry, ImageList, find_file
 
 log = logging.getLogger(__name__)
 
-_IMAGES_PER_JOB = 8
+# Fewer images than this are done before worker processes would have started.
+IMAGES_WORTH_PROCESSES = 500
+_JOB_BYTES = 1 << 20
 
 
 def add_flags(parser: Parser) -> None:
@@ -70,9 +76,9 @@ def run(flags: argparse.Namespace) -> None:
     log.info("A total of %d images.", len(listing))
     if flags.encode_type and not flags.encoded:
         log.info("encode_type specified, assuming encoded=true.")
-    converter = _Converter(listing, flags)
+    results = _convert_all(_Converter(flags), listing, order)
     with create_database(flags.database, flags.backend, flags.overwrite) as writer:
-        for key, value in _usable(converter.convert_all(order), listing, flags):
+        for key, value in _usable(results, listing, flags):
             writer.put(key, value)
             if writer.count % 1000 == 0:
                 log.info("Processed %d files.", writer.count)
@@ -89,24 +95,19 @@ def run(flags: argparse.Namespace) -> None:
 
 
 class _Converter:
-    def __init__(self, listing: ImageList, flags: argparse.Namespace) -> None:
+    def __init__(self, flags: argparse.Namespace) -> None:
         size = (flags.resize_height, flags.resize_width)
         if min(size) <= 0 < max(size):
             log.warning("Not resizing: that needs both --resize_height and --resize_width.")
         self._decoder = images.Decoder(1 if flags.gray else 3, size if min(size) > 0 else None)
-        self._listing, self._flags = listing, flags
+        self._flags = flags
 
-    def convert_all(self, order: np.ndarray) -> Iterator[tuple[Entry, _Record | str]]:
-        """Each entry with its record, or with the reason that it has none."""
-
-        def job(start: int) -> list[tuple[Entry, _Record | str]]:
-            entries = [self._listing[index] for index in order[start : start + _IMAGES_PER_JOB]]
-            return [(entry, self._convert(entry)) for entry in entries]
-
-        return chain.from_iterable(parallel_map(job, range(0, len(order), _IMAGES_PER_JOB)))
+    def __call__(self, entries: list[Entry]) -> list[_Record | str]:
+        """Each image's record, or the reason that it has none."""
+        return [self._convert(entry) for entry in entries]
 
     def _convert(self, entry: Entry) -> _Record | str:
-        path = self._listing.find(entry)
+        path = find_file(self._flags.root, entry.name)
         if path is None:
             return "there is no such file"
         try:
@@ -131,6 +132,28 @@ class _Converter:
         if same_type and (decoded.stored_channels == 1) == self._flags.gray:
             return contents
         return images.encode(decoded.pixels, asked or "png")
+
+
+def _convert_all(
+    converter: _Converter, listing: ImageList, order: NDArray[np.int64]
+) -> Iterator[tuple[Entry, _Record | str]]:
+    started: deque[Entry] = deque()
+    largest = 0
+
+    def jobs() -> Iterator[list[Entry]]:
+        # Small images go many to a job, to spread its cost, and large ones singly, to save memory.
+        indices = iter(order)
+        while job := list(islice(indices, min(1 + _JOB_BYTES // largest, 128) if largest else 1)):
+            entries = [listing[index] for index in job]
+            started.extend(entries)
+            yield entries
+
+    spread = map_on_processes if len(order) >= IMAGES_WORTH_PROCESSES else map_on_threads
+    for records in spread(converter, jobs()):
+        for record in records:
+            if isinstance(record, _Record):
+                largest = max(largest, math.prod(record.shape))
+            yield started.popleft(), record
 
 
 def _usable(

@@ -150,7 +150,7 @@ def _open(path: Path, mode: str = "r") -> Iterator[Any]:
     try:
         with h5py.File(path, mode) as file:
             yield file
-    except (OSError, KeyError) as error:
+    except (OSError, KeyError, IndexError) as error:
         verb = "read" if mode == "r" else "write"
         raise FileError(f"{path}: cannot {verb} it as HDF5: {error}") from None
 

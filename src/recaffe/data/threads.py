@@ -1,9 +1,9 @@
-"""Threads for decoding. Pillow and NumPy do their heavy work without the GIL."""
+"""`map` on all cores, in order, holding only a few results for each."""
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -18,15 +18,22 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` on all cores, in order, holding only a few results a thread."""
-    threads = thread_count()
-    pool = ThreadPoolExecutor(threads, "recaffe-convert")
+def map_on_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Starts at once, but scales only as far as the work releases the GIL."""
+    if thread_count() == 1:
+        return map(function, items)
+    return map_on(ThreadPoolExecutor(thread_count(), "recaffe-map"), function, items)
+
+
+def map_on(
+    pool: Executor, function: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
     pending: deque[Future[Result]] = deque()
+    limit = 2 * thread_count() + 2
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads + 2:
+            if len(pending) > limit:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

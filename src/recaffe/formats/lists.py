@@ -34,6 +34,8 @@ def read_lines(path: PathLike, what: str) -> Iterator[tuple[int, str]]:
 
 def find_file(root: str, name: str) -> str | None:
     """Caffe puts `root` before `name` with nothing between. Failing that, read them kindly."""
+    if os.path.isfile(root + name):
+        return root + name
     paths = (path for name in _spellings(name) for path in (root + name, os.path.join(root, name)))
     return next(filter(os.path.isfile, paths), None)
 

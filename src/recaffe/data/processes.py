@@ -1,0 +1,65 @@
+"""`map` on worker processes, for work that the GIL would hold to one core."""
+
+import logging
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor
+from typing import Any
+
+from recaffe.data.threads import Item, Result, map_on, thread_count
+from recaffe.errors import RecaffeError
+
+
+def map_on_processes(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """For long work. Each process gets one copy of `function`, and what it logs is logged here."""
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor
+
+    workers = min(thread_count(), 60)  # Windows can wait for no more.
+    if workers == 1:
+        yield from map(function, items)
+        return
+    context = multiprocessing.get_context("spawn")  # Forking is unsafe beside other threads.
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (function,))
+    try:
+        for result, records in map_on(pool, _work, items):
+            for record in records:
+                if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+                    logger.handle(record)
+            yield result
+    except BrokenExecutor:
+        raise RecaffeError(
+            "A worker process was killed, perhaps for want of memory. "
+            "Set RECAFFE_THREADS to use fewer."
+        ) from None
+
+
+# These two are used only in worker processes.
+_function: Callable[[Any], Any]
+_records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+
+
+def _start_worker(function: Callable[[Any], Any]) -> None:
+    from logging.handlers import QueueHandler
+
+    global _function
+    _function = function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    logging.getLogger("recaffe").addHandler(QueueHandler(_records))
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    import multiprocessing
+
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _work(item: Any) -> tuple[Any, list[logging.LogRecord]]:
+    return _function(item), [_records.get() for _ in range(_records.qsize())]
