@@ -17,6 +17,17 @@ if TYPE_CHECKING:
         set_mode_gpu,
         set_random_seed,
     )
+    from caffe._solver import (
+        AdaDeltaSolver,
+        AdaGradSolver,
+        AdamSolver,
+        NesterovSolver,
+        RMSPropSolver,
+        SGDSolver,
+        get_solver,
+    )
+    from caffe.classifier import Classifier
+    from caffe.detector import Detector
     from caffe.net_spec import NetSpec, layers, params, to_proto
     from caffe.pycaffe import Layer, Net
 
@@ -27,12 +38,21 @@ TRAIN, TEST = 0, 1
 __all__ = [
     "TEST",
     "TRAIN",
+    "AdaDeltaSolver",
+    "AdaGradSolver",
+    "AdamSolver",
+    "Classifier",
+    "Detector",
     "Layer",
+    "NesterovSolver",
     "Net",
     "NetSpec",
+    "RMSPropSolver",
+    "SGDSolver",
     "Timer",
     "coord_map",
     "draw",
+    "get_solver",
     "init_log",
     "io",
     "layer_type_list",
@@ -47,11 +67,15 @@ __all__ = [
     "to_proto",
 ]
 
-_SUBMODULES = ("_caffe", "classifier", "coord_map", "detector", "draw", "io", "net_spec", "pycaffe")
+_SUBMODULES = ("classifier", "coord_map", "detector", "draw", "io", "net_spec", "pycaffe")
 _HOMES = {
     "pycaffe": "Layer Net",
     "_process": "Timer init_log layer_type_list log set_device set_mode_cpu set_mode_gpu "
     "set_random_seed",
+    "_solver": "AdaDeltaSolver AdaGradSolver AdamSolver NesterovSolver RMSPropSolver SGDSolver "
+    "get_solver",
+    "classifier": "Classifier",
+    "detector": "Detector",
     "net_spec": "NetSpec layers params to_proto",
 }
 

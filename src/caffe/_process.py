@@ -39,7 +39,7 @@ def set_mode_cpu() -> None:
 
 
 def set_mode_gpu() -> None:
-    """Make new nets and solvers on the GPU that `set_device` chose, or on the CPU if none exists."""
+    """Make new nets and solvers on the GPU that `set_device` chose; with no GPU, on the CPU."""
     if not backends.gpu_names():
         logger.warning("set_mode_gpu() found no GPU, so nets will run on the CPU.")
     _modes.change(_modes.mode._replace(on_gpu=True))

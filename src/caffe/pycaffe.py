@@ -56,6 +56,7 @@ class Net:
         self._wrap(engine.Net(network_file, phase, level, stages, device=device, options=options))
         if weights is not None:
             self.copy_from(weights)
+        self._may_lack_weights = weights is None
 
     @classmethod
     def _over(cls, net: engine.Net) -> Net:
@@ -64,7 +65,7 @@ class Net:
         return wrapper
 
     def _wrap(self, net: engine.Net) -> None:
-        self._net = net
+        self._net, self._may_lack_weights = net, False
         sites = net.sites
         self._layer_names = [site.name for site in sites]
         self._blob_names = list(net.blobs)
@@ -112,6 +113,8 @@ class Net:
         if inputs:
             for blob, array in self._batch_for(self.inputs, inputs, "inputs"):
                 blob.data[...] = array
+        if self._may_lack_weights:
+            self._warn_of_zero_weights()
         net.forward(first, last)
         net.raise_faults()
         names = self.outputs if end is None else self.top_names[end]
@@ -128,7 +131,7 @@ class Net:
 
         Keywords give the diffs of all the outputs, or none.
         """
-        last = None if start is None else self._layer_index(start)
+        last = len(self.layers) - 1 if start is None else self._layer_index(start)
         first = 0 if end is None else self._layer_index(end)
         if outputs:
             for blob, array in self._batch_for(self.outputs, outputs, "outputs"):
@@ -138,11 +141,13 @@ class Net:
         return {name: self.blobs[name].diff for name in (*names, *(diffs or ()))}
 
     def _forward(self, start: int, end: int) -> float:
+        self._check_indices(start, end)
         self._net.forward(start, end)
         self._net.raise_faults()
         return self._net.loss(start, end)
 
-    def _backward(self, start: int | None, end: int) -> None:
+    def _backward(self, start: int, end: int) -> None:
+        self._check_indices(start, end)
         self._net.backward(start, end)
         self._net.backend.synchronize()
 
@@ -215,12 +220,22 @@ class Net:
     def after_backward(self, callback: Callable[[int], object]) -> None:
         self._net.runner.watch("after_backward", callback)
 
+    def _warn_of_zero_weights(self) -> None:
+        from recaffe.solver.nets import warn_of_zero_weights
+
+        self._may_lack_weights = False
+        warn_of_zero_weights(self._net)
+
     def _layer_index(self, name: str) -> int:
         if name not in self.layer_dict:
             writers = [layer for layer, tops in self.top_names.items() if name in tops]
             advice = f"; that blob is written by {', '.join(writers)}" if writers else ""
             raise UnknownLayerError(f"{self._net.origin} has no layer {name!r}{advice}")
         return self._layer_names.index(name)
+
+    def _check_indices(self, *indices: int) -> None:
+        if not all(0 <= index < len(self.layers) for index in indices):
+            raise UsageError(f"layers {indices} are not among the net's {len(self.layers)}")
 
     def _batch_for(
         self, names: Sequence[str], given: Mapping[str, ArrayLike], what: str

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recaffe.backends.base import Backend
+from recaffe.backends.base import Backend, Memory
 from recaffe.errors import DeviceError
 from recaffe.graph.views import View
 
 _ALIGNMENT = 64
 # Kernels may read, but never use, a few vectors past the last element.
 _SLACK = 256
+# Where a container shows its limit, under versions 2 and 1 of Linux's control groups.
+_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class HostMemory:
@@ -47,6 +50,14 @@ def as_array(view: View) -> NDArray[Any]:
 class HostBackend(Backend):
     def allocate(self, size: int) -> HostMemory:
         return HostMemory(size)
+
+    def memory(self) -> Memory:
+        import psutil
+
+        ram, swap = psutil.virtual_memory(), psutil.swap_memory()
+        limits = [path.read_text().strip() for path in map(Path, _LIMITS) if path.is_file()]
+        total = min([ram.total + swap.total, *(int(text) for text in limits if text.isdigit())])
+        return Memory(min(ram.available + swap.free, total), total)
 
     def upload(self, target: View, source: NDArray[Any]) -> None:
         as_array(target)[...] = source

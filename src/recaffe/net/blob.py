@@ -11,13 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recaffe.errors import ShapeError
+from recaffe.errors import DeviceError, ShapeError
 from recaffe.graph.ops import Shape
 from recaffe.net.cell import Cell
 
 MOST_AXES = 32
 # 256 GiB of float32: beyond any machine that this runs on, so surely a mistake.
 MOST_ELEMENTS = 1 << 36
+# Below this many bytes, asking the system how much memory there is costs more than it saves.
+WORTH_CHECKING = 256 << 20
+_ADVICE = "check the sizes, or use a smaller batch and raise iter_size"
 
 
 class Blob:
@@ -59,13 +62,21 @@ class Blob:
     width = property(functools.partial(_legacy_axis, axis=3))
 
     def reshape(self, *sizes: Any) -> None:
-        if len(sizes) == 1 and isinstance(sizes[0], Sequence):
+        if len(sizes) == 1 and isinstance(sizes[0], Sequence | np.ndarray) and np.ndim(sizes[0]):
             sizes = tuple(sizes[0])
-        shape = checked_shape(self.name, tuple(map(operator.index, sizes)))
-        if shape != self.shape:
-            self.shape = shape
-            if self.on_reshape:
-                self.on_reshape()
+        shape = tuple(map(operator.index, sizes))
+        if shape == self.shape:
+            return
+        size = 4 * math.prod(checked_shape(self.name, shape))
+        backend = self.data_cell.backend
+        if size > WORTH_CHECKING and (memory := backend.memory()) and size > memory.total:
+            raise DeviceError(
+                f"blob {self.name!r} would be {shape}, which is {size / 2**30:.1f} GiB, and "
+                f"{backend.name} has {memory.total / 2**30:.1f} GiB; {_ADVICE}"
+            )
+        self.shape = shape
+        if self.on_reshape:
+            self.on_reshape()
 
 
 def checked_shape(name: str, shape: Shape) -> Shape:
@@ -75,7 +86,6 @@ def checked_shape(name: str, shape: Shape) -> Shape:
         raise ShapeError(f"blob {name!r} has {len(shape)} axes; the limit is {MOST_AXES}")
     if math.prod(shape) > MOST_ELEMENTS:
         raise ShapeError(
-            f"blob {name!r} would be {shape}, which is {math.prod(shape) / 2**28:.0f} GiB; "
-            "check the sizes, or use a smaller batch and raise iter_size"
+            f"blob {name!r} would be {shape}, which is {math.prod(shape) >> 28} GiB; {_ADVICE}"
         )
     return shape

@@ -12,14 +12,17 @@ import numpy as np
 
 from recaffe.backends.base import Backend
 from recaffe.errors import DefinitionError, ShapeError
+from recaffe.formats.blobs import blob_to_array
 from recaffe.formats.extensions import unsupported_fields
 from recaffe.formats.schema import Message, pb
+from recaffe.formats.weights import StoredBlob, StoredLayer
 from recaffe.graph.ops import Shape
 from recaffe.layers import layer_class
 from recaffe.layers.base import MANY, BlobLayer, Context, HostLayer, Layer, Weight
 from recaffe.layers.fillers import check_filler, fill
 from recaffe.net.blob import Blob, checked_shape
 from recaffe.net.cell import Cell
+from recaffe.net.loading import matched
 from recaffe.net.site import Site, errors_at
 from recaffe.net.trace import Trace
 
@@ -77,7 +80,10 @@ class Builder:
                 site.weights.append(self._new_weight(site, weight.shape))
                 _fill_later(site.weights[-1], weight, seed)
             learned = [weight.learned for weight in declared]
-        self._register_weights(site, learned)
+        site.learned = learned
+        if definition.blobs and site.weights:
+            _take_inline_weights(site)
+        self._register_weights(site)
         self._size_tops(site)
         self._weigh_losses(site)
         self.sites.append(site)
@@ -120,10 +126,11 @@ class Builder:
 
     def _new_weight(self, site: Site, shape: Shape) -> Blob:
         name = f"{site.name}[{len(site.weights)}]"
-        data, diff = Cell(self._backend, is_weight=True), Cell(self._backend)
-        return Blob(name, data, diff, checked_shape(name, shape))
+        blob = Blob(name, Cell(self._backend, is_weight=True), Cell(self._backend))
+        blob.reshape(*shape)
+        return blob
 
-    def _register_weights(self, site: Site, learned: Sequence[bool]) -> None:
+    def _register_weights(self, site: Site) -> None:
         specs = list(site.layer.definition.param)
         if len(specs) > len(site.weights):
             raise DefinitionError(
@@ -131,7 +138,7 @@ class Builder:
                 "blob(s); remove the extra ones"
             )
         specs += [pb.ParamSpec() for _ in site.weights[len(specs) :]]
-        for blob, spec, is_learned in zip(site.weights, specs, learned, strict=True):
+        for blob, spec, is_learned in zip(site.weights, specs, site.learned, strict=True):
             lr_mult = spec.lr_mult if is_learned else 0.0
             if not is_learned and spec.HasField("lr_mult") and spec.lr_mult:
                 raise DefinitionError(f"{blob.name} holds statistics, so its lr_mult must be 0")
@@ -170,7 +177,7 @@ class Builder:
         for index in size_tops(site, Trace(self.random_key, {})):
             top = site.tops[index]
             shape, value = layer.initial_top(index)
-            top.shape = checked_shape(top.name, shape)
+            top.reshape(*shape)
             site.held_tops.append(top)
             if value:
                 top.data_cell.assign(np.full(shape, value, np.float32))
@@ -220,6 +227,15 @@ def _check_counts(layer: Layer) -> None:
             raise DefinitionError(f"it has {count} {what}(s), but takes {wanted}")
     if len(definition.propagate_down) not in (0, len(definition.bottom)):
         raise DefinitionError("give one propagate_down for each bottom, or none")
+
+
+def _take_inline_weights(site: Site) -> None:
+    """A definition may hold a layer's weights, as a caffemodel does."""
+    definition = site.layer.definition
+    stored = [StoredBlob(blob_to_array(b), not b.HasField("shape")) for b in definition.blobs]
+    for blob, source in matched(site, StoredLayer(site.name, "", stored), "its `blobs`"):
+        blob.data_cell.assign(source.data.reshape(blob.shape))
+    definition.ClearField("blobs")
 
 
 def _fill_later(blob: Blob, weight: Weight, seed: np.random.SeedSequence) -> None:

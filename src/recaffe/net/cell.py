@@ -23,9 +23,15 @@ class _Loan:
 
     __slots__ = ("__array_interface__", "__weakref__", "_buffer")
 
-    def __init__(self, buffer: NDArray[Any]) -> None:
+    def __init__(self, buffer: NDArray[Any], interface: dict[str, Any]) -> None:
         self._buffer = buffer
-        self.__array_interface__ = buffer.__array_interface__
+        self.__array_interface__ = interface
+
+
+class Weights:
+    """`stamp` is replaced whenever any weight may have changed, so plans need not ask each."""
+
+    stamp = object()
 
 
 class Cell:
@@ -45,6 +51,7 @@ class Cell:
         self._device: View | None = None
         self._own: View | None = None
         self._host: NDArray[Any] = np.empty(0, np.float32)
+        self._interface: dict[str, Any] | None = None
         self._host_is_current = False
         self._host_may_be_newer = False
         # A weight as it was lent, so that merely looking at it repacks nothing.
@@ -64,13 +71,17 @@ class Cell:
     def is_lent(self) -> bool:
         return self._loan() is not None
 
+    def shows(self, view: View) -> bool:
+        return self._device is view
+
     def lend(self, shape: Shape) -> NDArray[Any]:
         """A writable view. Passes see what is written to it, and it sees what they write."""
         flat = self._fetch(shape)
         self._watch()
         loan = self._loan()
         if loan is None:
-            loan = _Loan(self._host)
+            self._interface = self._interface or self._host.__array_interface__
+            loan = _Loan(self._host, self._interface)
             self._loan = weakref.ref(loan)
         return np.asarray(loan)[: flat.size].reshape(shape)
 
@@ -91,8 +102,8 @@ class Cell:
         if self._loan() is not None and array.size <= self._host.size:
             self._host[: array.size] = array.reshape(-1)
         else:
-            self._host = np.require(array, self.dtype, ["C", "W", "A"]).reshape(-1)
-            self._loan = _no_loan
+            self._mirror_in(np.require(array, self.dtype, ["C", "W", "A"]).reshape(-1))
+        self._note_change()
         self.shape, self._produce, self._device, self._as_lent = array.shape, None, None, None
         self._host_is_current = self._host_may_be_newer = True
 
@@ -115,6 +126,7 @@ class Cell:
         self._device, self._produce, self._as_lent = view, None, None
         self._host_is_current = self._host_may_be_newer = False
         self.version += 1
+        self._note_change()
         if view is not None:
             self.shape = view.shape
         if self._loan() is not None:
@@ -158,7 +170,7 @@ class Cell:
         return own
 
     def move_to(self, backend: Backend) -> None:
-        if self._device is not None:
+        if self._device is not None and self._device.size == math.prod(self.shape):
             self._fetch(self.shape)
         self.backend, self._device, self._own, self._as_lent = backend, None, None, None
 
@@ -170,24 +182,30 @@ class Cell:
             self.backend.upload(view, flat.reshape(shape))
             self._as_lent = None
             self.version += 1
+            self._note_change()
         self._host_may_be_newer = False
         if self._loan() is not None:
             self._watch()
         elif self._is_weight:
-            self._host, self._host_is_current = np.empty(0, self.dtype), False
-            self._as_lent = None
+            self._mirror_in(np.empty(0, self.dtype))
+            self._host_is_current, self._as_lent = False, None
         return view
 
     def _watch(self) -> None:
-        can_compare = self._is_weight and self._device is not None
-        if can_compare and self._as_lent is None and not self._host_may_be_newer:
-            self._as_lent = self._host[: math.prod(self.shape)].copy()
+        if self._is_weight:
+            self._note_change()
+            if self._device is not None and self._as_lent is None and not self._host_may_be_newer:
+                self._as_lent = self._host[: math.prod(self.shape)].copy()
         self._host_may_be_newer = True
+
+    def _note_change(self) -> None:
+        if self._is_weight:
+            Weights.stamp = object()
 
     def _fetch(self, shape: Shape) -> NDArray[Any]:
         """Bring the host mirror up to date, and return its first elements."""
         size = math.prod(shape)
-        resized = size != math.prod(self.shape)
+        resized = shape != self.shape and size != math.prod(self.shape)
         if self._produce is not None:
             produce, self._produce = self._produce, None
             if not resized:
@@ -209,8 +227,11 @@ class Cell:
 
     def _reserve(self, size: int) -> None:
         if size > self._host.size or self._host.dtype != self.dtype:
-            # Views of the old buffer keep it alive, but no longer belong to this cell.
-            self._host, self._loan = np.zeros(size, self.dtype), _no_loan
+            self._mirror_in(np.zeros(size, self.dtype))
+
+    def _mirror_in(self, buffer: NDArray[Any]) -> None:
+        """Views of the old buffer keep it alive, but no longer belong to this cell."""
+        self._host, self._interface, self._loan = buffer, None, _no_loan
 
 
 def _no_loan() -> None:

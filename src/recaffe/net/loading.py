@@ -26,7 +26,7 @@ def load_layers(sites: Sequence[Site], stored: Sequence[StoredLayer], origin: st
     pairs: list[tuple[Blob, StoredBlob]] = []
     for layer in stored:
         if waiting.get(layer.name) and layer.blobs:
-            pairs += _matched(waiting[layer.name].popleft(), layer, origin)
+            pairs += matched(waiting[layer.name].popleft(), layer, origin)
         elif layer.blobs or layer.name not in weightless:
             logger.info("Ignoring source layer %s", layer.name)
 
@@ -44,14 +44,21 @@ def load_layers(sites: Sequence[Site], stored: Sequence[StoredLayer], origin: st
         logger.warning("%s has no weights for %s, which stay as they were", origin, _some(left))
 
 
-def _matched(site: Site, layer: StoredLayer, origin: str) -> list[tuple[Blob, StoredBlob]]:
+def matched(site: Site, layer: StoredLayer, origin: str) -> list[tuple[Blob, StoredBlob]]:
     advice = "To learn this layer's weights afresh instead of copying them, rename the layer"
-    if len(layer.blobs) != len(site.weights):
+    positions = range(len(layer.blobs)) if layer.positions is None else layer.positions
+    # Caffe's HDF5 files leave out what an earlier layer shares with this one.
+    specs = site.layer.definition.param
+    optional = {i for i, spec in enumerate(specs) if spec.name and layer.positions is not None}
+    if {*positions, *optional} != set(range(len(site.weights))):
         raise ShapeError(
             f"{origin}: layer {site.name!r} has {len(layer.blobs)} weight blob(s) in the file but "
             f"{len(site.weights)} in the net; check bias_term. {advice}"
         )
-    for index, (blob, source) in enumerate(zip(site.weights, layer.blobs, strict=True)):
+    pairs = []
+    for index, source in zip(positions, layer.blobs, strict=True):
+        blob = site.weights[index]
+        pairs.append((blob, source))
         # The old four-axis form lines up with the last axis.
         wanted = (1,) * (4 - len(blob.shape)) + blob.shape if source.legacy else blob.shape
         if source.data.shape != wanted:
@@ -59,7 +66,7 @@ def _matched(site: Site, layer: StoredLayer, origin: str) -> list[tuple[Blob, St
                 f"{origin}: weight {index} of layer {site.name!r} is {source.data.shape} in the "
                 f"file but {blob.shape} in the net. {advice}"
             )
-    return list(zip(site.weights, layer.blobs, strict=True))
+    return pairs
 
 
 def _some(names: Sequence[str], most: int = 8) -> str:

@@ -22,9 +22,10 @@ from recaffe.formats.schema import Message, pb
 from recaffe.formats.weights import read_weights, write_weights
 from recaffe.layers.base import BlobLayer, Context, HostLayer
 from recaffe.net import seeds
-from recaffe.net.build import Builder, size_tops
+from recaffe.net.build import Builder
 from recaffe.net.cell import Cell
 from recaffe.net.loading import load_layers
+from recaffe.net.memory import collect_after
 from recaffe.net.planner import Planner
 from recaffe.net.runner import Runner
 from recaffe.net.site import errors_at
@@ -82,7 +83,8 @@ class Net:
         self.inputs = [top.name for site in inputs for top in site.tops]
         mark_backward(self.sites, self.definition.force_backward)
 
-        self.planner = planner = Planner(self.sites, compiler, builder.random_key, self.training)
+        planner = Planner(self.sites, compiler, builder.random_key, self.training, self.origin)
+        self.planner = planner
         self.losses = planner.losses
         planner.kept.update(blob.data_cell for blob in self.losses)
         planner.kept.update(self.blobs[name].data_cell for name in self.outputs)
@@ -90,18 +92,36 @@ class Net:
         planner.expects_backward = self.training or on_blobs
         planner.keeps_everything = on_blobs or (self.training and onlookers)
         self.runner = Runner(planner, int(seed.generate_state(1)[0]) + rank)
-        self._faults = [fault for site in self.sites for fault in site.faults]
-        for site in self.sites:
-            for weight in site.weights:
-                weight.on_reshape = planner.forget
+        self.runner.debug_info = self.definition.debug_info
+        # Set when a solver or another net has cells that must be on the same device.
+        self.is_tied = False
+        self._checking = [site for site in self.sites if site.faults]
+        weights = [weight for site in self.sites for weight in site.weights]
+        for weight in weights:
+            weight.on_reshape = planner.forget
+        for blob in self.blobs.values():
+            blob.on_reshape = planner.unsettle
         tops = sum(top.count for site in self.sites for top in site.tops)
+        collect_after(self, 4 * (tops + sum(weight.count for weight in weights)))
         logger.info("Memory required for data: %d", 4 * tops)
         logger.info("Network initialization done.")
+
+    def __repr__(self) -> str:
+        def listed(names: Sequence[str]) -> str:
+            return ", ".join(f"{name} {self.blobs[name].shape}" for name in names) or "data layers"
+
+        weights = sum(learnable.blob.count for learnable in self.learnables)
+        phase = "TRAIN" if self.training else "TEST"
+        return (
+            f"<Net {self.name or Path(self.origin).name!r} ({phase}, "
+            f"{self.backend.name}): {listed(self.inputs)} -> {listed(self.outputs)}; "
+            f"{len(self.sites)} layers, {weights:,} weights>"
+        )
 
     def _layer_definitions(self) -> list[Message]:
         settings = pb.NetParameter()
         settings.CopyFrom(self.definition)
-        layers = select_layers(copy.deepcopy(self.definition).layer, settings.state)
+        layers = copy.deepcopy(select_layers(self.definition.layer, settings.state))
         del settings.layer[:]
         if refused := unsupported_fields(settings):
             raise DefinitionError(f"{', '.join(refused)} is not supported; remove it")
@@ -141,8 +161,11 @@ class Net:
 
     def raise_faults(self) -> None:
         """Report any bad label or non-finite training loss since the last call. Waits."""
+        if not (self.training or self._checking):
+            return
         error = None
-        for fault in [self.planner.loss_fault, *self._faults] if self.training else self._faults:
+        faults = [fault for site in self._checking for fault in site.faults]
+        for fault in [self.planner.loss_fault, *faults] if self.training else faults:
             value = float(fault.cell.peek(()))
             if value != -np.inf:
                 fault.cell.assign(np.array(-np.inf))
@@ -163,9 +186,27 @@ class Net:
 
     def reshape(self) -> None:
         """Carry the inputs' shapes through the net without computing anything."""
+        self.runner.reshape()
+
+    def move_to(self, device: str) -> None:
+        """Go on, with the weights and all that the blobs hold, on another device."""
+        backend = backends.select(device)
+        if backend is self.backend:
+            return
+        if self.is_tied:
+            raise DeviceError(
+                f"{self.origin}: a net that a solver trains, or that shares weights, cannot leave "
+                f"{self.backend.name}; make it with device={device!r}"
+            )
+        compiler = backend.compiler(self.options)
+        self.runner.store_skipped()
+        cells = set(self.planner.cells())
         for site in self.sites:
-            with errors_at(site.place):
-                size_tops(site, self.planner.new_trace())
+            cells.update(site.feeds, site.states.values(), (fault.cell for fault in site.faults))
+            cells.update(c for b in site.tops + site.weights for c in (b.data_cell, b.diff_cell))
+        for cell in cells:
+            cell.move_to(backend)
+        self.backend, self.planner.compiler = backend, compiler
 
     def clear_weight_diffs(self) -> None:
         for learnable in self.learnables:
@@ -210,6 +251,7 @@ class Net:
                     replacements[mine.data_cell] = source.data_cell
         # Either net may now change the weights under the other, which rules out replays.
         for net in (self, other):
+            net.is_tied = True
             if net.onlookers:
                 net.runner.keep_everything()
         for site in self.sites:

@@ -8,7 +8,7 @@ from recaffe.backends.base import Compiler, Program, Timing
 from recaffe.graph.passes.prune import prune
 from recaffe.graph.tensor import Function, Tensor
 from recaffe.graph.views import View
-from recaffe.net.cell import Cell
+from recaffe.net.cell import Cell, Weights
 from recaffe.net.trace import Trace
 
 
@@ -62,6 +62,11 @@ class Plan:
             else:
                 fetch = cell.on_device
             self._fetches.append((fetch, value.shape))
+        places = enumerate(zip(sources.values(), self._fetches, strict=True))
+        self._unstable = [(i, *fetch) for i, (cell, fetch) in places if cell not in stable]
+        self._stamp: object = None
+        self._version = 0
+        self._results: Sequence[View] = ()
         self._programs: dict[Hashable, Program] = {}
         self._last: tuple[list[View], Program] | None = None
 
@@ -69,19 +74,32 @@ class Plan:
     def held_bytes(self) -> int:
         return sum(program.held_bytes for program in self._programs.values())
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether cells show its results, so that dropping it would free nothing."""
+        return any(map(Cell.shows, self._outputs, self._results))
+
     def still_applies(self) -> bool:
         return all(cell.is_zero == zero for cell, zero in self.trace.assumed_zero.items())
 
     def run(self, timings: list[Timing] | None = None) -> list[View]:
         """Returns the inputs, from which `replay` can compute more."""
-        inputs = [fetch(shape) for fetch, shape in self._fetches]
+        stamp = Weights.stamp
+        if self._last is not None and stamp is self._stamp:
+            inputs = self._last[0].copy()
+            for index, fetch, shape in self._unstable:
+                inputs[index] = fetch(shape)
+        else:
+            inputs = [fetch(shape) for fetch, shape in self._fetches]
+            self._version = self._stable_version()
         if self._last is None or self._last[0] != inputs:
             layouts = tuple([(view.strides, view.dtype) for view in inputs])
             if layouts not in self._programs:
                 self._programs[layouts] = self._compiler.compile(self._function, inputs)
             self._last = inputs, self._programs[layouts]
-        program = self._last[1]
-        results = program.run(inputs, self._stable_version(), timings)
+        inputs, program = self._last
+        self._stamp = stamp
+        self._results = results = program.run(inputs, self._version, timings)
         for cell, view in zip(self._outputs, results, strict=True):
             cell.bind(view)
         for cell in self._updated:

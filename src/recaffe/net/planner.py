@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Hashable, Sequence
+from typing import Protocol
 
 from recaffe.backends.base import Compiler
 from recaffe.errors import DivergenceError
 from recaffe.graph import functions as fn
-from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Origin, Tensor
-from recaffe.net.blob import Blob
+from recaffe.net.blob import WORTH_CHECKING, Blob
+from recaffe.net.cache import Pass, PassCache
 from recaffe.net.cell import Cell
+from recaffe.net.memory import check_room, least_bytes
 from recaffe.net.plan import Plan
 from recaffe.net.segment import Segment
-from recaffe.net.site import Site
+from recaffe.net.site import Site, errors_at
 from recaffe.net.trace import Trace, new_fault
-
-# Enough for an image pyramid, without letting large old plans hold on to memory.
-_MOST_PLANS = 48
-_MOST_IDLE_BYTES = 128 << 20
-_ALWAYS_KEPT_PLANS = 4
 
 
 class Update(Hashable, Protocol):
@@ -36,20 +31,14 @@ class Update(Hashable, Protocol):
         """Update these weights, unless the scalar `healthy` is 0."""
 
 
-class Pass(NamedTuple):
-    """A plan, and what to do to the cells that it does not write."""
-
-    plan: Plan
-    shapes: Sequence[tuple[Blob, Shape]] = ()
-    # Computed on the way, but stored only if someone asks.
-    skipped: Sequence[tuple[Cell, Shape]] = ()
-    zeroed: Sequence[Cell] = ()
-    saved: Sequence[tuple[Site, int, Cell]] = ()
-
-
 class Planner:
     def __init__(
-        self, sites: Sequence[Site], compiler: Compiler, random_key: Cell, training: bool
+        self,
+        sites: Sequence[Site],
+        compiler: Compiler,
+        random_key: Cell,
+        training: bool,
+        origin: str = "the net",
     ) -> None:
         self.sites, self.compiler, self.random_key = sites, compiler, random_key
         # What passes must leave in cells, beyond what later layers read.
@@ -64,17 +53,27 @@ class Planner:
         self._last_writers = {top.data_cell: site for site in sites for top in site.written_tops}
         self._last_readers = {blob.data_cell: site for site in sites for blob in site.bottoms}
         self._saved_cells: dict[tuple[Site, int], Cell] = {}
-        self._passes: OrderedDict[Hashable, list[Pass]] = OrderedDict()
+        self._passes = PassCache(len(sites))
+        self._cached = self._passes.get
+        self._origin, self._has_planned = origin, False
+        # Whether the plans and the blobs' shapes are as the last forward left them.
+        self.is_settled = False
+
+    def unsettle(self) -> None:
+        self.is_settled = False
 
     def forget(self) -> None:
         self._passes.clear()
+        self.unsettle()
 
     def new_trace(self) -> Trace:
         return Trace(self.random_key, self._last_writers)
 
     def forward(self, segment: Segment) -> Pass:
         def build() -> Pass:
-            return self._after_forward(self._trace_forward(segment), segment, self.expects_backward)
+            trace = self._trace_forward(segment)
+            self._check_memory(trace, segment, self.expects_backward)
+            return self._after_forward(trace, segment, self.expects_backward)
 
         return self._cached(("forward", segment, segment.shapes()), build)
 
@@ -83,6 +82,7 @@ class Planner:
 
         def build() -> Pass:
             trace = self._trace_forward(segment)
+            self._check_memory(trace, segment, backward=True)
             self._check_loss(trace)
             healthy = self._healthy(trace)
             waiting = {weight.diff_cell: weight for weight in update.weights} if update else {}
@@ -104,11 +104,11 @@ class Planner:
         def build() -> Pass:
             trace = self._trace_forward(traced)
             trace.updates.clear()
-            held = dict(trace.lasting)
+            given = {value: cell for value, cell in trace.lasting.items() if not cell.is_deferred}
             for site, layer in trace.layers.items():
-                values = layer.values
-                held.update({values[i]: c for i, c in site.saved.items() if i < len(values)})
-            given = {v: c for v, c in held.items() if c.shape == v.shape and not c.is_deferred}
+                for place, value in enumerate(layer.values if site.saved else ()):
+                    if place in site.saved and site.saved[place].shape == value.shape:
+                        given[value] = site.saved[place]
             for site in reversed(traced.sites):
                 if site.index >= first:
                     trace.backward(site)
@@ -146,6 +146,21 @@ class Planner:
 
     def saved_cell(self, site: Site, place: int) -> Cell:
         return self._saved_cells.setdefault((site, place), Cell(self.random_key.backend))
+
+    def cells(self) -> list[Cell]:
+        """Those that belong to no blob and no layer."""
+        return [self.random_key, self.loss_fault.cell, *self._saved_cells.values()]
+
+    def _check_memory(self, trace: Trace, segment: Segment, backward: bool) -> None:
+        if 8 * sum([value.size for value in trace.data.values()]) > WORTH_CHECKING:
+            shapes = {blob: value.shape for blob, value in trace.data.items()}
+            keeps_all = self.keeps_everything
+            needed = least_bytes(segment.sites, shapes, keeps_all=keeps_all, backward=backward)
+            tops = (shapes.get(top, top.shape) for site in self.sites for top in site.tops)
+            batch = next((shape[0] for shape in tops if shape), 1)
+            with errors_at(self._origin):
+                check_room(self.random_key.backend, needed, batch, is_first=not self._has_planned)
+        self._has_planned = True
 
     def _trace_forward(self, segment: Segment) -> Trace:
         trace = self.new_trace()
@@ -218,17 +233,3 @@ class Planner:
 
     def _sum_of_versions(self) -> int:
         return sum([weight.data_cell.version for weight in self._weights])
-
-    def _cached(self, key: Hashable, build: Callable[[], Pass]) -> Pass:
-        for known in self._passes.get(key, ()):
-            if known.plan.still_applies():
-                self._passes.move_to_end(key)
-                return known
-        sizes = [sum(p.plan.held_bytes for p in variants) for variants in self._passes.values()]
-        del sizes[-_ALWAYS_KEPT_PLANS:]
-        while len(self._passes) > _MOST_PLANS or sum(sizes) > _MOST_IDLE_BYTES:
-            self._passes.popitem(last=False)
-            sizes.pop(0)
-        built = build()
-        self._passes.setdefault(key, []).append(built)
-        return built

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 
 from recaffe.backends.base import Timing
 from recaffe.graph.views import View
+from recaffe.net import debug
+from recaffe.net.build import size_tops
+from recaffe.net.cache import Pass
 from recaffe.net.cell import Cell
-from recaffe.net.planner import Pass, Planner, Update
+from recaffe.net.planner import Planner, Update
 from recaffe.net.segment import Segment, cut
 from recaffe.net.site import errors_at
 
 # Someone who asks for this many missing blobs is probably going through them all.
 _REPLAYS_BEFORE_KEEPING_ALL = 3
 
+Event = Literal["before_forward", "after_forward", "before_backward", "after_backward"]
+
 
 class _Replay:
     """A finished run, from whose own inputs anything that it skipped can still be had."""
 
     def __init__(self, planner: Planner, done: Pass, inputs: Sequence[View]) -> None:
-        self._planner, self._done, self._inputs = planner, done, inputs
+        self._planner, self.done, self.inputs = planner, done, inputs
         self._count = 0
 
     def __call__(self, cell: Cell) -> None:
@@ -32,17 +39,17 @@ class _Replay:
             self.recover([cell, *self.missing()])
 
     def missing(self) -> list[Cell]:
-        return [cell for cell, _ in self._done.skipped if cell.is_deferred]
+        return [cell for cell, _ in self.done.skipped if cell.is_deferred]
 
     def recover(self, cells: Sequence[Cell], for_backward: bool = False) -> None:
-        planner, plan = self._planner, self._done.plan
+        planner, plan = self._planner, self.done.plan
         outputs = {cell: plan.trace.written[cell] for cell in cells}
         if for_backward:
             for (site, place), value in plan.trace.needed_by_backward()[1].items():
                 site.saved[place] = planner.saved_cell(site, place)
                 outputs[site.saved[place]] = value
         if outputs:
-            plan.replay(self._inputs, outputs)
+            plan.replay(self.inputs, outputs)
             planner.kept.update(cells)
             planner.forget()
 
@@ -56,7 +63,17 @@ class Runner:
         self.forward_count = 0
         # When a list, every launch is timed into it.
         self.timings: list[Timing] | None = None
+        # Whether to log the size of what each layer writes.
+        self.debug_info = False
+        self._watchers: dict[Event, list[Callable[[int], object]]] = {}
         self._sites = planner.sites
+        self._weighed = {
+            top: (weight, top.count)
+            for site in self._sites
+            for top, weight in zip(site.tops, site.loss_weights, strict=True)
+            if weight and top.shape
+        }
+        self._chain_starts: dict[Segment, int] = {}
         self._draws_random = any(site.draws_random for site in self._sites)
         self._segments: dict[tuple[int, int], list[Segment]] = {}
         self._replays: list[_Replay] = []
@@ -64,39 +81,64 @@ class Runner:
         self._has_saved = False
 
     def forward(self, first: int, last: int) -> None:
+        planner = self.planner
+        if planner.is_settled and (first, last) == self._last_range and not self.debug_info:
+            # The same plan as last time, and the blobs that it skips still wait on its replay.
+            replay = self._replays[0]
+            self.forward_count += 1
+            replay.inputs = replay.done.plan.run(self.timings)
+            return
         self._begin_forward(first, last)
-        for segment in self._cut(first, last):
-            if segment.blob_layer:
-                with errors_at(segment.sites[0].place):
-                    segment.blob_layer.reshape_blobs()
-                    segment.blob_layer.forward_blobs()
-            else:
-                self._call_hosts(segment)
-                self._run_forward(segment, self.planner.forward(segment))
+        if self._goes_by_layer():
+            for index in range(first, last + 1):
+                self._tell("before_forward", index)
+                self._forward_segment(*self._cut(index, index))
+                if self.debug_info:
+                    debug.log_forward(self._sites[index])
+                self._tell("after_forward", index)
+            return
+        segments = self._cut(first, last)
+        if len(segments) == 1 and not (segments[0].hosts or segments[0].blob_layer):
+            # Set first, so that whatever the pass itself changes can take it back.
+            planner.is_settled = not self._draws_random
+        try:
+            for segment in segments:
+                self._forward_segment(segment)
+        except BaseException:
+            planner.unsettle()
+            raise
+
+    def watch(self, event: Event, callback: Callable[[int], object]) -> None:
+        """Call back with each layer's index. From now on the layers run one by one."""
+        self._watchers.setdefault(event, []).append(callback)
+        self.planner.unsettle()
 
     def backward(self, last: int, first: int) -> None:
         planner = self.planner
+        by_layer = self._goes_by_layer()
         if not planner.expects_backward:
             planner.expects_backward = True
             planner.forget()
             for replay in self._replays:
                 replay.recover(replay.missing(), for_backward=True)
-        for segment in reversed(self._cut(first, last)):
-            site = segment.sites[0]
-            if not any(site.needs_backward for site in segment.sites):
-                continue
-            if segment.blob_layer:
-                with errors_at(site.place):
-                    segment.blob_layer.backward_blobs(list(site.bottom_gradients))
-            else:
-                (traced,) = self._cut(self._chain_start(segment), segment.sites[-1].index)
-                self._run(planner.backward(traced, site.index))
+        if not by_layer:
+            for segment in reversed(self._cut(first, last)):
+                self._backward_segment(segment)
+            return
+        for index in range(last, first - 1, -1):
+            self._tell("before_backward", index)
+            self._backward_segment(*self._cut(index, index))
+            if self.debug_info and self._sites[index].needs_backward:
+                debug.log_backward(self._sites[index])
+            self._tell("after_backward", index)
+        if self.debug_info and (first, last) == (0, len(self._sites) - 1):
+            debug.log_norms(self._sites)
 
     def forward_backward(self, update: Update | None = None) -> None:
         """A whole training pass. A loss that is not finite is a fault, and stops `update`."""
         last = len(self._sites) - 1
         segments = self._cut(0, last)
-        if len(segments) == 1 and not segments[0].blob_layer:
+        if len(segments) == 1 and not segments[0].blob_layer and not self._goes_by_layer():
             self._begin_forward(0, last)
             self._call_hosts(segments[0])
             self._run_forward(segments[0], self.planner.training_step(segments[0], update))
@@ -113,6 +155,26 @@ class Runner:
     def apply(self, update: Update) -> None:
         self._run(self.planner.update(update))
 
+    def reshape(self) -> None:
+        """Size every blob. The plans that this makes are those that the next forward needs."""
+        self.planner.unsettle()
+        for segment in self._cut(0, len(self._sites) - 1):
+            if segment.hosts or segment.blob_layer:
+                for site in segment.sites:
+                    with errors_at(site.place):
+                        size_tops(site, self.planner.new_trace())
+            else:
+                for blob, shape in self.planner.forward(segment).shapes:
+                    blob.shape = shape
+
+    def store_skipped(self) -> None:
+        """Make the blobs independent of the last pass's plans, without keeping them hereafter."""
+        kept = set(self.planner.kept)
+        for replay in self._replays:
+            replay.recover(replay.missing())
+        self.planner.kept, self._replays = kept, []
+        self.planner.forget()
+
     def keep_everything(self) -> None:
         """From now on store every blob's data and diff, beginning with those of the last pass."""
         if not self.planner.keeps_everything:
@@ -121,7 +183,40 @@ class Runner:
             self.planner.keeps_everything = True
             self.planner.forget()
 
+    def _goes_by_layer(self) -> bool:
+        if self._watchers or self.debug_info:
+            self.keep_everything()
+            return True
+        return False
+
+    def _tell(self, event: Event, index: int) -> None:
+        for callback in self._watchers.get(event, ()):
+            callback(index)
+
+    def _forward_segment(self, segment: Segment) -> None:
+        if segment.blob_layer:
+            with errors_at(segment.sites[0].place):
+                segment.blob_layer.reshape_blobs()
+                segment.blob_layer.forward_blobs()
+        else:
+            self._call_hosts(segment)
+            self._run_forward(segment, self.planner.forward(segment))
+
+    def _backward_segment(self, segment: Segment) -> None:
+        site = segment.sites[0]
+        if not any(site.needs_backward for site in segment.sites):
+            return
+        if segment.blob_layer:
+            with errors_at(site.place):
+                segment.blob_layer.backward_blobs(list(site.bottom_gradients))
+            return
+        if segment not in self._chain_starts:
+            self._chain_starts[segment] = self._chain_start(segment)
+        (traced,) = self._cut(self._chain_starts[segment], segment.sites[-1].index)
+        self._run(self.planner.backward(traced, site.index))
+
     def _begin_forward(self, first: int, last: int) -> None:
+        self.planner.unsettle()
         if (first, last) != self._last_range:
             # The new pass replaces the inputs from which the old one could be replayed.
             replaced = {t.data_cell for s in self._sites[first : last + 1] for t in s.written_tops}
@@ -144,6 +239,8 @@ class Runner:
                 feed.send(array)
 
     def _run_forward(self, segment: Segment, chosen: Pass) -> None:
+        if self._weighed:
+            self._weigh_resized_losses(chosen)
         inputs = self._run(chosen)
         for blob, shape in chosen.shapes:
             blob.shape = shape
@@ -160,6 +257,14 @@ class Runner:
         for cell, _ in chosen.skipped:
             if cell.is_lent and cell.is_deferred:
                 replay(cell)
+
+    def _weigh_resized_losses(self, chosen: Pass) -> None:
+        """A loss's diff is its weight. Caffe lets it fall to zero when the blob grows."""
+        for blob, shape in chosen.shapes:
+            if blob in self._weighed and self._weighed[blob][1] != math.prod(shape):
+                weight = self._weighed[blob][0]
+                self._weighed[blob] = weight, math.prod(shape)
+                blob.diff_cell.assign(np.full(shape, weight, np.float32))
 
     def _run(self, chosen: Pass) -> list[View]:
         inputs = chosen.plan.run(self.timings)

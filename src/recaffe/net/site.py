@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,6 +36,8 @@ class Site:
     held_tops: list[Blob] = field(default_factory=list)
 
     needs_backward: bool = False
+    # False for statistics, which never get a gradient.
+    learned: list[bool] = field(default_factory=list)
     bottom_gradients: list[bool] = field(default_factory=list)
     weight_gradients: list[bool] = field(default_factory=list)
 
@@ -57,14 +58,19 @@ class Site:
         return [] if self.aliases_bottom else [t for t in self.tops if t not in self.held_tops]
 
 
-@contextmanager
-def errors_at(place: str) -> Iterator[None]:
-    """Put `place` before the message of any error of ours."""
-    try:
-        yield
-    except ShapeMismatch as error:
-        raise ShapeError(f"{place}: {error}") from None
-    except RecaffeError as error:
-        if not str(error).startswith(place):
-            error.args = (f"{place}: {error}",)
-        raise
+class errors_at:
+    """A context that puts `place` before the message of any error of ours."""
+
+    __slots__ = ("_place",)
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ShapeMismatch):
+            raise ShapeError(f"{self._place}: {error}") from None
+        if isinstance(error, RecaffeError) and not str(error).startswith(self._place):
+            error.args = (f"{self._place}: {error}",)

@@ -94,7 +94,7 @@ def mark_backward(sites: Sequence[Site], force: bool) -> None:
     for site in sites:
         if force:
             site.needs_backward = True
-            site.weight_gradients = [True] * len(site.weights)
+            site.weight_gradients = list(site.learned)
         site.bottom_gradients = [
             (wanted or force) and bottom < site.layer.differentiable_bottoms
             for bottom, wanted in enumerate(site.bottom_gradients)

@@ -243,6 +243,7 @@ class Solver:
             measured, self._next_look = True, time.perf_counter() + _SECONDS_BETWEEN_LOOKS
         rate = self.rate
         self.optimizer.set_rate(rate, iteration)
+        net.runner.debug_info = self.settings.debug_info and display.is_due(iteration)
         try:
             loss = self.trainer.train(self.on_gradients_ready, measured)
         except DivergenceError as error:
