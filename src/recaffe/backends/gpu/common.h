@@ -1,0 +1,78 @@
+// Storage types and scalar functions, in the words that both dialects define.
+
+#define UNROLL _Pragma("unroll")
+#define EACH(i, count) UNROLL for (uint i = 0; i < (count); i++)
+
+typedef float stored_float32;
+typedef int stored_int32;
+typedef ushort stored_float16;
+typedef ushort stored_bfloat16;
+typedef uchar stored_uint8;
+typedef signed char stored_int8;
+
+// n / d for n below 2^31, where `Kernel.divisor` has made the other two of d.
+FUNCTION uint divide(uint n, uint multiplier, uint shift) {
+    return (mul_hi(n, multiplier) + n) >> shift;
+}
+
+FUNCTION float larger(float a, float b) { return a > b || a != a ? a : b; }
+FUNCTION float smaller(float a, float b) { return a < b || a != a ? a : b; }
+FUNCTION float limit(float x, float low, float high) { return fmin(fmax(x, low), high); }
+
+#define from_float32(x) (x)
+#define to_float32(x) (x)
+#define from_int32(x) ((float)(x))
+#define from_uint8(x) ((float)(x))
+#define from_int8(x) ((float)(x))
+FUNCTION uchar to_uint8(float x) { return (uchar)rint(limit(x, 0.0f, 255.0f)); }
+FUNCTION signed char to_int8(float x) { return (signed char)rint(limit(x, -128.0f, 127.0f)); }
+FUNCTION float from_bfloat16(ushort bits) { return as_float((uint)bits << 16); }
+FUNCTION ushort to_bfloat16(float x) {
+    uint bits = as_uint(x);
+    return x != x ? 0x7FC0 : (ushort)((bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16);
+}
+
+// loadN_T(p, x) and storeN_T(p, x) move N aligned elements between memory and an array of floats.
+#define ACCESS_1(T) \
+    FUNCTION void load1_##T(GLOBAL const stored_##T* p, float* x) { *x = from_##T(*p); } \
+    FUNCTION void store1_##T(GLOBAL stored_##T* p, const float* x) { *p = to_##T(*x); }
+
+#define ACCESS_4(T, Vector) \
+    FUNCTION void load4_##T(GLOBAL const stored_##T* p, float* x) { \
+        Vector v = *(GLOBAL const Vector*)p; \
+        x[0] = from_##T(v.x); x[1] = from_##T(v.y); x[2] = from_##T(v.z); x[3] = from_##T(v.w); \
+    } \
+    FUNCTION void store4_##T(GLOBAL stored_##T* p, const float* x) { \
+        Vector v; \
+        v.x = to_##T(x[0]); v.y = to_##T(x[1]); v.z = to_##T(x[2]); v.w = to_##T(x[3]); \
+        *(GLOBAL Vector*)p = v; \
+    }
+
+#define ACCESS(T, Vector) ACCESS_1(T) ACCESS_4(T, Vector) \
+    FUNCTION void load8_##T(GLOBAL const stored_##T* p, float* x) { \
+        load4_##T(p, x); load4_##T(p + 4, x + 4); \
+    } \
+    FUNCTION void store8_##T(GLOBAL stored_##T* p, const float* x) { \
+        store4_##T(p, x); store4_##T(p + 4, x + 4); \
+    }
+
+#define ACCESS_HALVES(T) ACCESS_1(T) ACCESS_4(T, ushort4) \
+    FUNCTION void load8_##T(GLOBAL const ushort* p, float* x) { \
+        uint4 v = *(GLOBAL const uint4*)p; \
+        uint pairs[4] = {v.x, v.y, v.z, v.w}; \
+        EACH(i, 8) x[i] = from_##T((ushort)(pairs[i / 2] >> i % 2 * 16)); \
+    } \
+    FUNCTION void store8_##T(GLOBAL ushort* p, const float* x) { \
+        uint pairs[4]; \
+        EACH(i, 4) pairs[i] = to_##T(x[2 * i]) | (uint)to_##T(x[2 * i + 1]) << 16; \
+        uint4 v; \
+        v.x = pairs[0]; v.y = pairs[1]; v.z = pairs[2]; v.w = pairs[3]; \
+        *(GLOBAL uint4*)p = v; \
+    }
+
+ACCESS(float32, float4)
+ACCESS(int32, int4)
+ACCESS(uint8, uchar4)
+ACCESS(int8, char4)
+ACCESS_HALVES(float16)
+ACCESS_HALVES(bfloat16)

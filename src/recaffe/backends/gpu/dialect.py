@@ -1,0 +1,38 @@
+"""The little in which OpenCL C and CUDA C differ."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from importlib import resources
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from recaffe.backends.gpu.kernel import Launch
+
+
+@functools.cache
+def source_file(package: str, name: str) -> str:
+    return resources.files(package).joinpath(name).read_text(encoding="utf-8")
+
+
+class Dialect(NamedTuple):
+    header: str
+    # How a kernel takes a pointer, and the statement that then gives it its name.
+    pointer_parameter: str
+    pointer_statement: str
+
+    def program(self, launches: Iterable[Launch]) -> str:
+        """A translation unit with the kernel of each launch, once."""
+        headers = [source_file(__package__, name) for name in (self.header, "common.h")]
+        return "\n".join([*headers, *dict.fromkeys(launch.source for launch in launches)])
+
+
+# A view is passed as two arguments: a buffer, and the distance in bytes to its first element.
+OPENCL = Dialect(
+    "opencl.h",
+    "__global uchar* {name}_memory, ulong {name}_start",
+    "__global {type}* {name} = (__global {type}*)({name}_memory + {name}_start);",
+)
+# A view is passed as the address of its first element.
+CUDA = Dialect("cuda.h", "{type}* {name}", "")

@@ -1,0 +1,41 @@
+// The words that kernels are written in, for OpenCL C 1.2.
+
+#define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
+#define FUNCTION static inline
+#define GLOBAL __global
+#define LOCAL __local
+#define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
+#define THREAD ((uint)get_local_id(0))
+#define GROUP_X ((uint)get_group_id(0))
+#define GROUP_Y ((uint)get_group_id(1))
+#define GROUP_Z ((uint)get_group_id(2))
+#define ATOMIC_MIN atomic_min
+
+typedef ulong wide_t;
+
+#if defined(NVIDIA)
+// This driver sends vload_half of a private value through memory.
+FUNCTION float from_float16(ushort bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+FUNCTION ushort to_float16(float x) {
+    ushort bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+#elif defined(cl_khr_fp16)
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+FUNCTION float from_float16(ushort bits) { return (float)as_half(bits); }
+FUNCTION ushort to_float16(float x) { return as_ushort(convert_half_rte(x)); }
+#else
+FUNCTION float from_float16(ushort bits) { return vload_half(0, (const half*)&bits); }
+FUNCTION ushort to_float16(float x) {
+    ushort bits;
+    vstore_half_rte(x, 0, (half*)&bits);
+    return bits;
+}
+#endif
+
+#define to_int32 convert_int_sat_rte
