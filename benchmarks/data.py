@@ -157,7 +157,7 @@ def growth(bench: Bench, records: int, batch: int) -> Table:
         log.info(column)
         done, database = _convert(bench, RECAFFE, "256x256.jpg", count, ["--encoded"])
         rows["Conversion, seconds"][column] = done.seconds
-        rows["Conversion's peak memory, MB"][column] = megabytes(done.peak_bytes)
+        rows["Conversion's peak memory, main process, MB"][column] = megabytes(done.peak_bytes)
         if sys.platform == "linux":
             net, steps = _data_layer(database, batch) + _SMALL_NET, -(-count // batch)
             with _trainer(bench, "epoch", net, "training_memory", steps=steps) as worker:

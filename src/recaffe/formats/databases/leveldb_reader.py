@@ -39,6 +39,7 @@ class LevelDbReader(Database):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._folder = path.resolve()
+        self._first_process = os.getpid()
         self._handles: dict[int, Any] = {}
         # LevelDB knows neither how many records it has nor which is the nth.
         self._keys = bytearray()
@@ -83,10 +84,10 @@ class LevelDbReader(Database):
         process = os.getpid()
         with _LOCKS.setdefault(process, threading.Lock()):
             if process not in self._handles:
-                self._handles[process] = self._open_private_view()
+                self._handles[process] = self._open_private_view(process)
         return self._handles[process]
 
-    def _open_private_view(self) -> Any:
+    def _open_private_view(self, process: int) -> Any:
         view = Path(tempfile.mkdtemp(prefix="recaffe-leveldb-"))
         try:
             with reading(self._folder, "database"):
@@ -103,7 +104,12 @@ class LevelDbReader(Database):
         except BaseException:
             shutil.rmtree(view, ignore_errors=True)
             raise
-        weakref.finalize(self, _close, handle, view, os.getpid())
+        weakref.finalize(self, _close, handle, view, process)
+        if process != self._first_process:
+            from multiprocessing.util import Finalize
+
+            # A forked worker ends without Python's exit handlers, but runs these.
+            Finalize(None, shutil.rmtree, (view, True), exitpriority=0)
         return handle
 
 
