@@ -114,6 +114,8 @@ class Builder:
                 self.blobs[name] = self._new_blob(name)
                 if site.aliases_bottom:
                     self.blobs[name].data_cell = site.bottoms[0].data_cell
+                    if definition.type != "Split":
+                        self.blobs[name].diff_cell = site.bottoms[0].diff_cell
                     if guarded:
                         self._split_tops.add(self.blobs[name])
             site.tops.append(self.blobs[name])

@@ -169,6 +169,10 @@ class Cell:
             own = self._own = self.backend.empty(shape, self.dtype, reuse=own)
         return own
 
+    def live_in(self, view: View) -> None:
+        """Make a dense view, perhaps of a larger buffer, the cell's own memory."""
+        self._own = view
+
     def move_to(self, backend: Backend) -> None:
         if self._device is not None and self._device.size == math.prod(self.shape):
             self._fetch(self.shape)

@@ -104,7 +104,7 @@ class Planner:
         def build() -> Pass:
             trace = self._trace_forward(traced)
             trace.updates.clear()
-            given = {value: cell for value, cell in trace.lasting.items() if not cell.is_deferred}
+            given = {v: cell for v, cell in trace.lasting().items() if not cell.is_deferred}
             for site, layer in trace.layers.items():
                 for place, value in enumerate(layer.values if site.saved else ()):
                     if place in site.saved and site.saved[place].shape == value.shape:

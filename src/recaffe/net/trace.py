@@ -56,8 +56,6 @@ class Trace:
         # None is a gradient of zero.
         self.diffs: dict[Blob, Tensor | None] = {}
         self.weight_gradients: dict[Cell, Tensor] = {}
-        # Values that a cell still holds when the whole forward is over.
-        self.lasting: dict[Tensor, Cell] = {}
         # Values read from a cell that the forward goes on to replace.
         self._perishable: set[Tensor] = set()
 
@@ -113,8 +111,6 @@ class Trace:
                 self.data[blob] = top
                 if not site.aliases_bottom:
                     self.written[blob.data_cell] = top
-                    if self._last_writers.get(blob.data_cell) is site:
-                        self.lasting[top] = blob.data_cell
         # Views that merely fetch a bottom differ between ranges, and must not shift the others.
         first = bottoms[0] if bottoms else None
         nodes = graph.nodes[start:]
@@ -150,6 +146,27 @@ class Trace:
             return earlier
         return share.reshape(shape) if earlier is None else earlier + share.reshape(shape)
 
+    def lasting(self) -> dict[Tensor, Cell]:
+        """The values that a cell still holds when the whole forward is over, under every name."""
+        names = (ops.Identity, ops.CustomGradient)
+        same = {
+            node.outputs[0]: node.inputs[0]
+            for traced in self.layers.values()
+            for node in traced.nodes
+            if isinstance(node.op, names)
+        }
+        found: dict[Tensor, Cell] = {}
+        inputs = set(self.reads.values())
+        for site, traced in self.layers.items():
+            others = zip(site.bottoms, traced.bottoms, strict=True)
+            elsewhere = {*traced.weights, *(v for blob, v in others if blob not in site.tops)}
+            for blob, value in zip(site.tops, traced.tops, strict=True):
+                if self._last_writers.get(blob.data_cell) is site:
+                    while value is not None and value not in elsewhere and value not in inputs:
+                        found.setdefault(value, blob.data_cell)
+                        value = same.get(value)
+        return found
+
     def needed_by_backward(self) -> tuple[set[Cell], dict[tuple[Site, int], Tensor]]:
         """What to keep of this forward for a later backward: cells, and values with no cell."""
         places: dict[Tensor, tuple[Site, int]] = {}
@@ -162,15 +179,15 @@ class Trace:
                     tops = [top for top in traced.tops if top is not None]
                     self._differentiate(site, [(t, self.graph.input(t.shape)) for t in tops])
 
-        cells, nameless = set(), {}
+        cells, nameless, lasting = set(), {}, self.lasting()
         pending = [value for node in backward_nodes for value in node.inputs]
         while pending:
             value = pending.pop()
             node = producers.pop(value, None)
             if node is None:
                 continue
-            if value in self.lasting:
-                cells.add(self.lasting[value])
+            if value in lasting:
+                cells.add(lasting[value])
             elif isinstance(node.op, _CHEAP) and value not in self._perishable:
                 pending.extend(
                     node.inputs[: 1 if isinstance(node.op, ops.CustomGradient) else None]
