@@ -7,6 +7,15 @@ from recaffe import glog
 
 if TYPE_CHECKING:
     from caffe import coord_map, draw, io, proto
+    from caffe._parallel import (
+        NCCL,
+        has_nccl,
+        set_multiprocess,
+        set_solver_count,
+        set_solver_rank,
+        solver_count,
+        solver_rank,
+    )
     from caffe._process import (
         Timer,
         init_log,
@@ -36,6 +45,7 @@ __version__ = "1.0.0"
 TRAIN, TEST = 0, 1
 
 __all__ = [
+    "NCCL",
     "TEST",
     "TRAIN",
     "AdaDeltaSolver",
@@ -53,6 +63,7 @@ __all__ = [
     "coord_map",
     "draw",
     "get_solver",
+    "has_nccl",
     "init_log",
     "io",
     "layer_type_list",
@@ -63,13 +74,20 @@ __all__ = [
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",
+    "set_multiprocess",
     "set_random_seed",
+    "set_solver_count",
+    "set_solver_rank",
+    "solver_count",
+    "solver_rank",
     "to_proto",
 ]
 
 _SUBMODULES = ("classifier", "coord_map", "detector", "draw", "io", "net_spec", "pycaffe")
 _HOMES = {
     "pycaffe": "Layer Net",
+    "_parallel": "NCCL has_nccl set_multiprocess set_solver_count set_solver_rank solver_count "
+    "solver_rank",
     "_process": "Timer init_log layer_type_list log set_device set_mode_cpu set_mode_gpu "
     "set_random_seed",
     "_solver": "AdaDeltaSolver AdaGradSolver AdamSolver NesterovSolver RMSPropSolver SGDSolver "

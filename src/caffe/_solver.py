@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import ClassVar
 
+from caffe._parallel import NCCL
 from caffe._process import chosen_device
 from caffe.pycaffe import Net
 from recaffe.backends.base import Options
@@ -71,10 +72,17 @@ class Solver:
         net.share_with(self.net)
 
     def add_callback(
-        self, on_start: Callable[[], None], on_gradients_ready: Callable[[], None]
+        self,
+        on_start: Callable[[], None] | NCCL,
+        on_gradients_ready: Callable[[], None] | None = None,
     ) -> None:
         """Call these before each iteration's passes, and between them and the update."""
-        self._solver.add_callback(on_start, on_gradients_ready)
+        if isinstance(on_start, NCCL):
+            on_start._add_as_callback()
+        elif on_gradients_ready is None:
+            raise TypeError("add_callback takes two functions, or an NCCL")
+        else:
+            self._solver.add_callback(on_start, on_gradients_ready)
 
 
 class SGDSolver(Solver):

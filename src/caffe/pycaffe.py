@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from caffe._parallel import NCCL
 from caffe._process import chosen_device
 from recaffe.backends.base import Options
 from recaffe.errors import UsageError
@@ -217,8 +218,10 @@ class Net:
     def before_backward(self, callback: Callable[[int], object]) -> None:
         self._net.runner.watch("before_backward", callback)
 
-    def after_backward(self, callback: Callable[[int], object]) -> None:
-        self._net.runner.watch("after_backward", callback)
+    def after_backward(self, callback: Callable[[int], object] | NCCL) -> None:
+        # An NCCL already sends gradients during backward, without running layer by layer.
+        if not isinstance(callback, NCCL):
+            self._net.runner.watch("after_backward", callback)
 
     def _warn_of_zero_weights(self) -> None:
         from recaffe.solver.nets import warn_of_zero_weights

@@ -1,16 +1,30 @@
-"""Train a net, resume from a snapshot, or fine-tune from trained weights."""
+"""Train a net, resume from a snapshot, or fine-tune from trained weights.
+
+Under mpiexec or srun, or with several GPUs in -gpu, the processes train one net together.
+"""
 
 import argparse
+import contextlib
+import functools
 import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
 
-from recaffe import backends
+from recaffe import backends, glog
 from recaffe.cli import devices, models
 from recaffe.cli.flags import Parser
+from recaffe.cli.log import logging_to
 from recaffe.cli.training_bar import training_bar
-from recaffe.errors import UsageError
+from recaffe.errors import RecaffeError, UsageError
 from recaffe.formats.prototxt import read_solver
 from recaffe.formats.schema import Message
 from recaffe.solver import signals
+from recaffe.solver.parallel import cores, mpi, nccl
+from recaffe.solver.parallel.team import PLACE, Team
+from recaffe.solver.parallel.trainer import ParallelTrainer
 from recaffe.solver.solver import Solver
 
 log = logging.getLogger(__name__)
@@ -24,16 +38,93 @@ def add_flags(parser: Parser) -> None:
     models.add_state_flags(parser)
     add("--sigint_effect", choices=signals.EFFECTS, default="stop", help="what Ctrl-C does")
     add("--sighup_effect", choices=signals.EFFECTS, default="snapshot", help="what a hang-up does")
+    parser.add_switch("distributed", "join the other processes of a launcher", default=True)
+    add(
+        "--gradient_precision",
+        choices=("float32", "bf16"),
+        default="float32",
+        help="in which processes exchange gradients",
+    )
     devices.add_flags(parser)
 
 
-def run(flags: argparse.Namespace) -> None:
+def run(flags: argparse.Namespace) -> int:
     if flags.snapshot and flags.weights:
         raise UsageError("Give -snapshot to resume or -weights to fine-tune, but not both.")
+    if flags.distributed and mpi.launched_count() > 1:
+        return _run_mpi_rank(flags)
+    if len(gpus := devices.chosen(flags)) > 1:
+        return _run_on_gpus(flags, gpus)
+    _train(_new_solver(flags), flags)
+    return 0
+
+
+def _run_mpi_rank(flags: argparse.Namespace) -> int:
+    team = mpi.MpiTeam()
+    _take_place(team.rank, team.size)
+    with _ending_on_failure(team.rank, team.abort):
+        failure = None
+        try:
+            solver = _new_solver(flags, team.local_rank)
+        except RecaffeError as error:
+            failure = str(error)
+        # A mistake in the files stops every rank, and should be told once.
+        failures = team.gather(failure)
+        if not any(failures):
+            _train(solver, flags, team)
+            return 0
+    if failure and failures.index(failure) == team.rank:
+        print(failure if all(failures) else f"Rank {team.rank}: {failure}", file=sys.stderr)
+    team.gather(None)  # A launcher ends the others as soon as one has failed.
+    return 1
+
+
+def _run_on_gpus(flags: argparse.Namespace, gpus: list[str]) -> int:
+    from recaffe.solver.parallel.supervisor import supervise
+
+    if len(set(gpus)) < len(gpus):
+        raise UsageError(f"-gpu {flags.gpu} repeats a GPU. To share one, use mpiexec.")
+    for name in gpus:
+        nccl.check_device(name)
+    log.info("Using GPUs %s", flags.gpu)
+    return supervise(functools.partial(_run_gpu_rank, flags, len(gpus), nccl.new_id()), len(gpus))
+
+
+def _run_gpu_rank(flags: argparse.Namespace, count: int, team_id: Any, rank: int) -> None:
+    # An orderly exit would wait for exchanges that will never finish.
+    leave = functools.partial(os._exit, 1)
+    with logging_to("caffe", flags, keep_file=not rank), _ending_on_failure(rank, leave):
+        _take_place(rank, count)
+        cores.claim(cores.share([cores.allowed()] * count, rank))
+        solver = _new_solver(flags, rank)
+        _train(solver, flags, nccl.NcclTeam(solver.net.backend, team_id, rank, count))
+
+
+def _take_place(rank: int, size: int) -> None:
+    PLACE.rank, PLACE.size = rank, size
+    if rank:
+        glog.LOGGER.setLevel(logging.ERROR)
+
+
+@contextlib.contextmanager
+def _ending_on_failure(rank: int, end_job: Any) -> Iterator[None]:
+    """The other ranks are waiting for this one, and would go on waiting."""
+    try:
+        yield
+    except BaseException as error:
+        known = isinstance(error, RecaffeError)
+        print(f"Rank {rank}: {error if known else traceback.format_exc()}", file=sys.stderr)
+        sys.stderr.flush()
+        end_job()
+        raise
+
+
+def _new_solver(flags: argparse.Namespace, local_rank: int = 0) -> Solver:
     settings = read_solver(flags.solver)
     if flags.snapshot or flags.weights:
         settings.weights[:] = [flags.weights] if flags.weights else []
-    device = (devices.chosen(flags) or _solver_devices(settings, flags.solver))[0]
+    names = devices.chosen(flags) or _solver_devices(settings, flags.solver)
+    device = names[local_rank % len(names)]
     devices.announce(device)
     solver = Solver(
         settings,
@@ -44,19 +135,10 @@ def run(flags: argparse.Namespace) -> None:
         level=flags.level,
         stages=flags.stage,
     )
-    effects = {
-        "SIGINT": signals.EFFECTS[flags.sigint_effect],
-        "SIGHUP": signals.EFFECTS[flags.sighup_effect],
-        "SIGTERM": signals.SNAPSHOT | signals.STOP,
-    }
-    with signals.handling(effects, solver.request):
-        if flags.snapshot:
-            log.info("Resuming from %s", flags.snapshot)
-            solver.restore(flags.snapshot)
-        log.info("Starting Optimization")
-        with training_bar(solver):
-            solver.solve()
-    log.info("Optimization Done.")
+    if flags.snapshot and not solver.rank:
+        log.info("Resuming from %s", flags.snapshot)
+        solver.restore(flags.snapshot)
+    return solver
 
 
 def _solver_devices(settings: Message, origin: str) -> list[str]:
@@ -66,4 +148,25 @@ def _solver_devices(settings: Message, origin: str) -> list[str]:
     if not backends.gpu_names():
         log.warning("%s says solver_mode: GPU, but no GPU was found; using the CPU.", origin)
         return ["cpu"]
-    return devices.gpus(str(settings.device_id))
+    spread = PLACE.size > 1 and not settings.HasField("device_id")
+    return devices.gpus("all" if spread else str(settings.device_id))
+
+
+def _train(solver: Solver, flags: argparse.Namespace, team: Team | None = None) -> None:
+    effects = {
+        "SIGINT": signals.EFFECTS[flags.sigint_effect],
+        "SIGHUP": signals.EFFECTS[flags.sighup_effect],
+        "SIGTERM": signals.SNAPSHOT | signals.STOP,
+    }
+    with signals.handling(effects, solver.request):
+        if team:
+            ParallelTrainer(solver, team, bf16=flags.gradient_precision == "bf16")
+            solver.synchronize()
+            log.info("Training on %d ranks.", team.size)
+        log.info("Starting Optimization")
+        with training_bar(solver):
+            solver.solve()
+        log.info("Optimization Done.")
+        if team:
+            # Until rank 0 has written the last snapshot, a signal must not end any of the others.
+            team.gather(None)

@@ -19,6 +19,7 @@ from recaffe.solver import snapshots
 from recaffe.solver.display import Display
 from recaffe.solver.nets import build_nets, warn_of_zero_weights
 from recaffe.solver.optimizer import Optimizer
+from recaffe.solver.parallel.team import PLACE, Place
 from recaffe.solver.rates import Schedule
 from recaffe.solver.scores import Outputs, log_outputs
 from recaffe.solver.settings import load_settings
@@ -44,7 +45,7 @@ class Solver:
     """Trains the net that `definition`, a file or a SolverParameter called `origin`, names.
 
     `solver_type` overrides the definition's `type`; `level` and `stages` add to its
-    `train_state`. Of `world` data-parallel processes, this is number `rank`.
+    `train_state`. `place` is its rank among data-parallel solvers, by default the process's.
     """
 
     def __init__(
@@ -58,12 +59,13 @@ class Solver:
         level: int | None = None,
         stages: Sequence[str] = (),
         origin: PathLike = "solver",
-        rank: int = 0,
-        world: int = 1,
+        place: Place = PLACE,
     ) -> None:
         self.origin = os.fspath(definition if isinstance(definition, str | os.PathLike) else origin)
         self.settings = settings = load_settings(definition, self.origin, solver_type)
-        self.rank, self.world = rank, world
+        self.rank, self.world = rank, world = place.rank, place.size
+        if rank >= world:
+            raise UsageError(f"there is no rank {rank} among {world} solver(s); set their count")
         if level is not None:
             settings.train_state.level = level
         settings.train_state.stage.extend(stages)
@@ -164,8 +166,7 @@ class Solver:
         if not 0 <= index < len(self.test_nets):
             raise UsageError(f"{self.origin} has {len(self.test_nets)} test net(s): no #{index}")
         net = self.test_nets[index]
-        self._wait()
-        self.trainer.settle()
+        self._settle()
         logger.info("Iteration %d, Testing net (#%d)", self.iteration, index)
         batches = self.settings.test_iter[index]
         score = self.trainer.score(net, batches, lambda: bool(self._requests & STOP))
@@ -181,13 +182,11 @@ class Solver:
         return outputs
 
     def snapshot(self) -> None:
+        """Save the weights and the state. Of data-parallel solvers, only rank 0 does."""
         self._wait()
-        self.trainer.settle()
-        path = ""
         if not self.rank:
             snapshots.check_finite(self.net, self.iteration)
-            path = snapshots.write(self.settings, self.net, self._state())
-        self._saved = self.iteration, path
+            self._saved = self.iteration, snapshots.write(self.settings, self.net, self._state())
 
     def restore(self, path: PathLike) -> None:
         """Continue from a solverstate. Settings still come from this solver's definition."""
@@ -222,16 +221,18 @@ class Solver:
                 self._train(self.iteration + 1 == end, watched)
                 requests = self.trainer.agree(self._requests)
                 if self._is_multiple(settings.snapshot):
+                    self._settle()
                     self.snapshot()
             if requests:
-                self._requests &= ~requests
                 self.stopped = bool(requests & STOP)
                 if requests & SNAPSHOT:
                     self._snapshot_once()
+                self._requests &= ~requests
             self._notify()
             yield
         if self.stopped:
             self._wait()
+        self.trainer.settle()
 
     def _train(self, is_last: bool, watched: bool) -> None:
         net, display, iteration = self.net, self._display, self.iteration
@@ -273,6 +274,7 @@ class Solver:
                 return
 
     def _snapshot_once(self) -> None:
+        self._settle()
         if self._saved is None or self._saved[0] != self.iteration:
             self.snapshot()
 
@@ -302,6 +304,10 @@ class Solver:
         for observer in self.observers:
             observer(self.progress)
 
+    def _settle(self) -> None:
+        self._wait()
+        self.trainer.settle()
+
     def _wait(self) -> None:
         try:
             self.net.raise_faults()
@@ -309,7 +315,7 @@ class Solver:
             raise self._explained(error) from None
 
     def _explained(self, error: DivergenceError) -> DivergenceError:
-        kept = f" The last snapshot is {self._saved[1]}." if self._saved and self._saved[1] else ""
+        kept = f" The last snapshot is {self._saved[1]}." if self._saved else ""
         return DivergenceError(
             f"{error}. Training stopped at iteration {self.iteration}. Lower base_lr, set "
             f"clip_gradients, or scale the input.{kept}"

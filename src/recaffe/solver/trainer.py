@@ -22,7 +22,7 @@ class Trainer:
         net, count = self.net, int(self.settings.iter_size)
         if count == 1 and self.optimizer.fusable and not callbacks:
             net.runner.forward_backward(self.optimizer)
-            return self._loss() if measured else 0.0
+            return self.read_loss() if measured else 0.0
         loss = self.accumulate(count, measured)
         for callback in callbacks:
             callback()
@@ -34,7 +34,7 @@ class Trainer:
         total = 0.0
         for _ in range(count):
             self.net.runner.forward_backward()
-            total += self._loss() if measured else 0.0
+            total += self.read_loss() if measured else 0.0
         return total
 
     def score(self, net: Net, batches: int, interrupted: Callable[[], bool]) -> Score | None:
@@ -56,6 +56,6 @@ class Trainer:
         """Start from the leader's weights. Returns its state, unless that is our own."""
         return None
 
-    def _loss(self) -> float:
+    def read_loss(self) -> float:
         self.net.raise_faults()
         return self.net.loss()

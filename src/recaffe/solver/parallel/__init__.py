@@ -1,0 +1,1 @@
+"""Data-parallel training: processes that average their gradients, through MPI or NCCL."""

@@ -1,0 +1,72 @@
+"""Grouping the weights' gradients into buffers that can leave while backward is still running."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from recaffe.graph.views import View, dense_strides
+from recaffe.net.blob import Blob
+from recaffe.net.net import Net
+from recaffe.net.site import Site
+
+# In elements. A smaller exchange costs less than cutting backward in two does.
+SMALLEST_BUCKET = 1 << 19
+# In elements. Devices want an array to start on a round address.
+_ALIGNMENT = 256
+
+
+class Bucket(NamedTuple):
+    """Once backward has run from layer `last` to `first`, these weights' diffs are complete."""
+
+    last: int
+    first: int
+    view: View
+    # Each weight's diff is a window on `view`, so sending them copies nothing.
+    windows: dict[Blob, View]
+
+
+def make_buckets(net: Net, weights: Sequence[Blob], overlap: bool) -> list[Bucket]:
+    """In backward's order. Each takes half of what is left, since nothing hides the last one."""
+    first_users = {w.diff_cell: site for site in net.sites[::-1] for w in site.weights}
+    by_site: dict[Site, list[Blob]] = {}
+    for weight in weights:
+        by_site.setdefault(first_users[weight.diff_cell], []).append(weight)
+    cuts = _clean_cuts(net.sites) if overlap else set()
+    buckets, last = [], len(net.sites) - 1
+    members: list[Blob] = []
+    left, size = sum(weight.count for weight in weights), 0
+    for site in reversed(net.sites):
+        for weight in by_site.get(site, ()):
+            members.append(weight)
+            left, size = left - weight.count, size + weight.count
+        is_worth_it = size >= max(left, SMALLEST_BUCKET) and left
+        if site.index == 0 or (is_worth_it and site.index in cuts):
+            buckets.append(Bucket(last, site.index, *_house(net, members)))
+            last, members, size = site.index - 1, [], 0
+    return buckets
+
+
+def _clean_cuts(sites: Sequence[Site]) -> set[int]:
+    """The layers before which no in-place chain is under way."""
+    cuts = set(range(len(sites)))
+    makers: dict[Blob, int] = {}
+    for site in sites:
+        for top in site.tops:
+            cuts.difference_update(range(makers.setdefault(top, site.index) + 1, site.index + 1))
+    return cuts
+
+
+def _house(net: Net, weights: Sequence[Blob]) -> tuple[View, dict[Blob, View]]:
+    sizes = [-(-weight.count // _ALIGNMENT) * _ALIGNMENT for weight in weights]
+    whole = net.backend.empty((sum(sizes),))
+    # The gaps are sent too, and must not hold NaNs or subnormal numbers.
+    net.backend.upload(whole, np.zeros(whole.shape, np.float32))
+    offset, windows = whole.offset, {}
+    for weight, size in zip(weights, sizes, strict=True):
+        windows[weight] = View(whole.memory, offset, weight.shape, dense_strides(weight.shape))
+        weight.diff_cell.live_in(windows[weight])
+        offset += size
+    return whole, windows
