@@ -1,0 +1,1 @@
+"""From Python functions that describe kernels to machine code."""

@@ -1,0 +1,68 @@
+"""Calls to kernels, before their buffers have addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from recaffe.backends.cpu.codegen.builder import Builder
+from recaffe.backends.cpu.codegen.jit import Kernel
+from recaffe.backends.cpu.codegen.target import Target
+
+# About ten microseconds of work: less is not worth another core's attention.
+_LEAST_CYCLES_A_TASK = 16_000
+_TASKS_A_THREAD = 8
+
+
+class Call(NamedTuple):
+    """Each argument becomes one word: an int as it is, a float as float32 bits, a View as its
+    address, a Call as the address of its block, and a list as the address of its items' words.
+    """
+
+    kernel: Kernel
+    arguments: Mapping[str, Any]
+
+
+class Launch(NamedTuple):
+    """A kernel of (task, scratch), for each task. They run in any order, on any thread."""
+
+    call: Call
+    tasks: int
+    name: str
+    # Aligned, and private to the thread.
+    scratch_bytes: int = 0
+
+
+class Machine(NamedTuple):
+    target: Target
+    threads: int
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes
+
+    def tasks_for(self, cycles: float) -> int:
+        """Several a thread, so that one that is held up can be relieved."""
+        if self.threads == 1:
+            return 1
+        tasks = min(int(cycles // _LEAST_CYCLES_A_TASK), self.threads * _TASKS_A_THREAD)
+        return tasks - tasks % self.threads if tasks > self.threads else max(tasks, 1)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return a + -a % multiple
+
+
+def in_sequence(calls: Sequence[Call]) -> Call:
+    """Each task goes through all the calls before the next begins."""
+    return Call(Kernel(sequence_kernel), {"calls": list(calls), "count": len(calls)})
+
+
+def sequence_kernel(k: Builder) -> None:
+    task, scratch = k.parameters(2)
+    with k.loop(0, k.argument("count")) as index:
+        k.call(k.word(k.argument("calls"), index), task, scratch)
