@@ -15,9 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recaffe.graph.ops import Shape
-from recaffe.graph.tensor import ITEM_SIZES, Function, Origin
+from recaffe.graph.ops import Convolution, ConvolutionDataGradient, MatrixProduct, Shape
+from recaffe.graph.passes.fold import stable_values
+from recaffe.graph.tensor import ITEM_SIZES, Function, Origin, Tensor
 from recaffe.graph.views import View, dense_strides
+
+_PRODUCTS = (Convolution, ConvolutionDataGradient, MatrixProduct)
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,23 @@ class Options:
     precision: str = "float32"
     # Whether to time each kernel's candidates, and keep the winners for later runs.
     tune: bool = False
-    # For int8: the range of each layer's input, by the layer's name.
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    # For int8: the low and high of each layer's input, by the layer's name. Low <= 0 <= high.
+    calibration: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+    def ranges(self, function: Function) -> dict[Tensor, tuple[float, float]]:
+        """The low and high of each calibrated value that meets weights in a convolution or product.
+
+        Values belong to one trace, and passes replace them: ask with the function in hand, before
+        fusion. A value that is left out stays in floating point.
+        """
+        stable, found = stable_values(function), {}
+        for node in function.nodes:
+            if isinstance(node.op, _PRODUCTS) and node.origins:
+                layer, stage = node.origins[0]
+                varying = [value for value in node.inputs if value not in stable]
+                if stage == "forward" and layer in self.calibration and len(varying) == 1:
+                    found[varying[0]] = self.calibration[layer]
+        return found
 
 
 class Timing(NamedTuple):
