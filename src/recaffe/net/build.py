@@ -122,6 +122,7 @@ class Builder:
             self.unconsumed.add(name)
         if not site.tops and site.layer.loss_weight:
             site.tops.append(self._new_blob("(automatic)"))
+            self.blobs["(automatic)"] = site.tops[0]
 
     def _new_blob(self, name: str) -> Blob:
         return Blob(name, Cell(self._backend), Cell(self._backend))
