@@ -32,10 +32,10 @@ def read_bytes(path: PathLike, what: str, limit: int | None = None) -> bytes:
 
 def decode_text(contents: bytes) -> str:
     """Text in UTF-8, in UTF-16 with its mark, or as Chinese or Western Windows saves it."""
-    if contents.isascii():
-        return contents.decode()  # spares nearly every run a slow import
-    from bs4.dammit import UnicodeDammit
+    from bs4.dammit import UnicodeDammit  # Too slow for `import caffe`.
 
+    if not contents:
+        return ""  # It would log this as a failure.
     return UnicodeDammit(contents, user_encodings=ENCODINGS).unicode_markup or ""
 
 
