@@ -35,11 +35,6 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.fixture(params=["reference", "cpu"])
-def device(request, monkeypatch):
-    monkeypatch.setenv("RECAFFE_DEVICE", request.param)
-
-
 def build(kind, settings, phase=pb.TEST, tops="data label", more="", **options):
     tops = " ".join(f'top: "{top}"' for top in tops.split())
     with open("net.prototxt", "w") as file:

@@ -1,22 +1,13 @@
-import importlib
-import pkgutil
-
 import pytest
 
 from recaffe.graph import functions as fn
 from recaffe.layers import layer_types
 from recaffe.layers.base import BlobLayer
-from tests.layers import gradient_cases
+from tests.layers.gradient_cases import all_cases
 from tests.support.layers import Case, check_gradients
 
-CASES = [
-    case
-    for module in pkgutil.iter_modules(gradient_cases.__path__)
-    for case in importlib.import_module(f"{gradient_cases.__name__}.{module.name}").CASES
-]
 
-
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", all_cases(), ids=str)
 def test_backward_matches_finite_differences(device, case):
     check_gradients(case)
 
@@ -30,7 +21,7 @@ def test_every_differentiable_layer_has_a_case():
         and layer.top_count[1]
         and not issubclass(layer, BlobLayer)
     }
-    missing = differentiable - {case.type for case in CASES}
+    missing = differentiable - {case.type for case in all_cases()}
     assert not missing, "add a case for each to tests/layers/gradient_cases"
 
 

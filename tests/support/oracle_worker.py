@@ -45,9 +45,8 @@ def receive(stream):
 def serve():
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a script prints goes to the log, not among the replies.
-    from caffe.proto import caffe_pb2
-
     import caffe
+    from caffe.proto import caffe_pb2
 
     while sys.stdin.buffer.peek(1):
         source, variables, folder, seconds = receive(sys.stdin.buffer)
