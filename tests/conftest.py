@@ -33,6 +33,13 @@ def device(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """An empty working directory, since Caffe's files name each other by relative paths."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
 @pytest.fixture(scope="session")
 def require(request):
     """`require(present, reason)` skips the test, or fails it under --require-references."""
