@@ -7,6 +7,7 @@ For thousands of nets:
 
 import argparse
 import contextlib
+import logging
 import os
 import sys
 import tempfile
@@ -54,7 +55,8 @@ def exercise(path, phase, weights, passes, write_diffs, jitter=0):
         for index, name in enumerate(net.outputs if write_diffs else []):
             if not net.blob_loss_weights[name]:
                 blob = net.blobs[name]
-                blob.diff[...] = np.random.RandomState(index).standard_normal(tuple(blob.shape))
+                diff = np.random.RandomState(index).standard_normal(tuple(blob.shape))
+                blob.diff[...] = moved(np.asarray(diff))
         net.clear_param_diffs()
         net.backward()
         for name, blob in net.blobs.items():
@@ -140,6 +142,7 @@ def main():
     parser.add_argument("--count", type=int, default=3000)
     options = parser.parse_args()
     os.environ["RECAFFE_DEVICE"] = options.device
+    logging.disable(logging.WARNING)
     oracle, counts, failed = Oracle(references.ORACLE), Counter(), []
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(oracle):
         for seed in range(options.first, options.first + options.count):

@@ -16,6 +16,9 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("--model", required=True, metavar="FILE", help="the net's definition")
     add_state_flags(parser)
     devices.add_flags(parser)
+    parser.add_argument(
+        "--calibration", metavar="FILE", help="for int8 (default: WEIGHTS.calibration)"
+    )
 
 
 def build(flags: argparse.Namespace, phase: int) -> Net:
@@ -27,5 +30,6 @@ def build(flags: argparse.Namespace, phase: int) -> Net:
         flags.stage,
         device=device,
         options=options,
+        calibration=flags.calibration,
         onlookers=False,
     )

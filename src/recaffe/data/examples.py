@@ -1,0 +1,71 @@
+"""A few examples of a net's input, spread evenly over a database or an array file."""
+
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recaffe.data.database import DatabaseImages
+from recaffe.errors import DataError, FileError
+from recaffe.formats.datum import describe_shape
+from recaffe.formats.files import reading
+from recaffe.formats.resize import resize
+
+_DATABASE_FILES = ("data.mdb", "CURRENT")
+
+
+def spread(total: int, most: int) -> list[int]:
+    """Sets are often sorted by class, so their first records would not do."""
+    count = min(total, most)
+    return [index * total // count for index in range(count)]
+
+
+def is_database(path: Path) -> bool:
+    return path.name == "data.mdb" or any((path / name).exists() for name in _DATABASE_FILES)
+
+
+def records(path: Path, shape: Sequence[int], most: int) -> tuple[int, Iterator[NDArray[Any]]]:
+    """How many there are, and the images of a database, resized to `shape` (C, H, W)."""
+    channels, height, width = shape
+    database = DatabaseImages(path, channels if channels in (1, 3) else None)
+
+    def read(index: int) -> NDArray[Any]:
+        image, _ = next(database.read(np.array([index])))
+        if len(image) != channels:
+            raise DataError(
+                f"{database.describe(index)} is {describe_shape(image.shape)}, but the net takes "
+                f"{channels} channel(s). Use the data that it was trained on."
+            )
+        return resize(image, height, width)
+
+    indices = spread(len(database), most)
+    return len(indices), map(read, indices)
+
+
+def arrays(path: Path, names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    """For each input, its examples along the first axis: a .npy file, or a .npz of these names."""
+    try:
+        with reading(path, "array file"):
+            stored = np.load(path, mmap_mode="r")
+            if isinstance(stored, np.ndarray):
+                found = {names[0]: stored}
+            else:
+                with stored:
+                    found = dict(stored)
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise FileError(
+            f"{path} is not a database, a folder of images, or a whole .npy or .npz file."
+        ) from None
+    if found.keys() != set(names):
+        raise DataError(f"{path}: the net needs a .npz file of the arrays {', '.join(names)}.")
+    counts = {array.shape[:1] for array in found.values()}
+    are_numbers = all(array.dtype.kind in "biuf" for array in found.values())
+    if len(counts) > 1 or counts & {(), (0,)} or not are_numbers:
+        held = ", ".join(f"{array.dtype} {array.shape}" for array in found.values())
+        raise DataError(
+            f"{path} holds {held}. Give numbers, with equally many examples along each first axis."
+        )
+    return found

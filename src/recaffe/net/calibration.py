@@ -1,0 +1,62 @@
+"""Which layers run in int8, and finding the ranges that they need."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+
+from recaffe.errors import FileError, UsageError
+from recaffe.formats.calibration import Range, beside, checksum, read_calibration
+from recaffe.formats.files import PathLike
+from recaffe.layers.convolution import Convolution
+from recaffe.layers.inner_product import InnerProduct
+from recaffe.net.site import Site
+
+logger = logging.getLogger(__name__)
+
+
+def quantizable(sites: Sequence[Site]) -> list[Site]:
+    return [site for site in sites if isinstance(site.layer, Convolution | InnerProduct)]
+
+
+def check_request(precision: str, training: bool, path: PathLike | None) -> None:
+    if precision == "int8" and training:
+        raise UsageError("int8 is for the TEST phase alone. Train in float32 or bf16.")
+    if precision != "int8" and path is not None:
+        raise UsageError(f"{path}: a calibration is for the precision int8, not {precision}.")
+
+
+def uncalibrated(origin: str) -> UsageError:
+    return UsageError(
+        f"{origin}: int8 needs ranges. Load weights that `recaffe quantize` has measured, or give "
+        "the file that it wrote as `calibration`."
+    )
+
+
+def named_ranges(sites: Sequence[Site], path: PathLike) -> dict[str, Range]:
+    """From a file that the user chose, whatever weights it was measured with."""
+    return _for_these(sites, read_calibration(path).ranges, path)
+
+
+def ranges_beside(sites: Sequence[Site], weights: PathLike) -> dict[str, Range]:
+    path, command = beside(weights), f"`recaffe quantize MODEL {weights}`"
+    if not os.path.exists(path):
+        raise FileError(f"{path}: not found, and int8 needs it. {command} writes it.")
+    calibration = read_calibration(path)
+    if calibration.weights_crc32 != checksum(weights):
+        raise FileError(f"{path} was measured with other weights. Run {command} again.")
+    return _for_these(sites, calibration.ranges, path)
+
+
+def _for_these(sites: Sequence[Site], ranges: dict[str, Range], path: PathLike) -> dict[str, Range]:
+    names = [site.name for site in quantizable(sites)]
+    absent = [name for name in names if name not in ranges]
+    if absent == names:
+        raise FileError(
+            f"{path} has a range for no convolution or InnerProduct of this net. Ranges are "
+            "matched by the layer's name; run `recaffe quantize` on this definition."
+        )
+    if absent:
+        logger.warning("%s has no range for %s, which will not be int8.", path, ", ".join(absent))
+    return {name: ranges[name] for name in names if name in ranges}
