@@ -73,8 +73,9 @@ def set_random_seed(seed: int) -> None:
 
 def layer_type_list() -> list[str]:
     from recaffe.layers import layer_types
+    from recaffe.layers.providers import entry_points
 
-    return sorted(layer_types())
+    return sorted({*layer_types(), *entry_points().names})
 
 
 def init_log(level: int | None = None, stderr: bool = False) -> None:

@@ -80,7 +80,7 @@ class Classifier(ImageNet):
             model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap, **options
         )
         self.crop_dims: Any = np.array(self.blobs[self.inputs[0]].shape[2:])
-        self.image_dims = (
+        self.image_dims: Any = (
             self.crop_dims if image_dims is None or not len(image_dims) else image_dims
         )
 

@@ -46,6 +46,7 @@ class Net:
         *,
         device: str | None = None,
         precision: str = "float32",
+        calibration: PathLike | None = None,
     ) -> None:
         if isinstance(phase, str | os.PathLike):
             weights, phase, level = phase, level, 0
@@ -53,8 +54,8 @@ class Net:
             raise UsageError(f"the phase is caffe.TRAIN or caffe.TEST, not {phase!r}")
         stages = [stages] if isinstance(stages, str) else list(stages or ())
         device = device or chosen_device()
-        options = Options(precision)
-        self._wrap(engine.Net(network_file, phase, level, stages, device=device, options=options))
+        where: Any = {"device": device, "options": Options(precision), "calibration": calibration}
+        self._wrap(engine.Net(network_file, phase, level, stages, **where))
         if weights is not None:
             self.copy_from(weights)
         self._may_lack_weights = weights is None
@@ -87,6 +88,9 @@ class Net:
 
     def __repr__(self) -> str:
         return repr(self._net)
+
+    def _repr_html_(self) -> str:
+        return self._net._repr_html_()
 
     @property
     def device(self) -> str:

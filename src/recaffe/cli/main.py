@@ -5,6 +5,7 @@ A command is the module `recaffe.cli.NAME`. Its docstring is its help, and it de
     def add_flags(parser: Parser) -> None
     def run(flags: argparse.Namespace) -> int | None    # the exit status; None is 0
 
+One that sets `QUIET = True` logs only warnings, unless it is asked for more.
 It is imported only when it runs. Every command is `recaffe NAME`. An ACTION is also `caffe NAME`.
 A TOOL is also a program called NAME, given `NAME = "recaffe.cli.main:NAME"` in pyproject.toml.
 """
@@ -15,6 +16,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 from recaffe import __version__
 from recaffe.cli import log
@@ -30,6 +32,9 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "time": (ACTION, "time a net's passes, layers and kernels"),
     "device_query": (ACTION, "list the GPUs"),
     "demo": (OWN, "train LeNet on a sample of Fashion-MNIST"),
+    "deploy": (OWN, "write the deploy definition of a training definition"),
+    "classify": (OWN, "classify images, prepared as in training"),
+    "quantize": (OWN, "measure the ranges that int8 needs"),
     "plot": (OWN, "draw the curves of a training log"),
     "parse_log": (TOOL, "turn a training log into tables"),
     "convert_imageset": (TOOL, "convert a list of images into a database"),
@@ -37,6 +42,8 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "convert_mnist_siamese_data": (TOOL, "convert IDX files into a database of pairs"),
     "convert_cifar_data": (TOOL, "convert CIFAR-10 into two databases"),
     "compute_image_mean": (TOOL, "compute the mean image of a database"),
+    "classification": (TOOL, "print the likeliest classes of images"),
+    "extract_features": (TOOL, "store a net's blobs in databases"),
     "draw_net": (TOOL, "draw a net with Graphviz"),
     "upgrade_net_proto_binary": (TOOL, "rewrite an old caffemodel in the current form"),
     "upgrade_net_proto_text": (TOOL, "rewrite an old net definition in the current form"),
@@ -51,8 +58,17 @@ _ACTION_FLAGS = (
 
 def main(program: str, arguments: Sequence[str]) -> int:
     """Run `recaffe`, `caffe` or a tool, and return its exit status."""
+    return _status_of(lambda: _dispatch(program, list(arguments)))
+
+
+def run_script(name: str, command: ModuleType, arguments: Sequence[str]) -> int:
+    """As `main`, for a command that lives in pycaffe and so is not in the table."""
+    return _status_of(lambda: _run_module(name, name, command, arguments))
+
+
+def _status_of(work: Callable[[], int]) -> int:
     try:
-        status = _dispatch(program, list(arguments))
+        status = work()
         sys.stdout.flush()
     except RecaffeError as error:
         print(error, file=sys.stderr)
@@ -103,8 +119,11 @@ def _overview(program: str, names: Sequence[str]) -> str:
 
 
 def _run(title: str, name: str, arguments: Sequence[str]) -> int:
-    command = importlib.import_module(f"recaffe.cli.{name}")
-    is_action = COMMANDS[name][0] == ACTION
+    return _run_module(title, name, importlib.import_module(f"recaffe.cli.{name}"), arguments)
+
+
+def _run_module(title: str, name: str, command: ModuleType, arguments: Sequence[str]) -> int:
+    is_action = name in COMMANDS and COMMANDS[name][0] == ACTION
     parser = Parser(title, command.__doc__)
     command.add_flags(parser)
     parser.add_argument("--version", action="version", version=f"recaffe {__version__}")
@@ -116,6 +135,9 @@ def _run(title: str, name: str, arguments: Sequence[str]) -> int:
         flags = parser.parse(arguments)
     except SystemExit:  # argparse has answered --help or --version.
         return 0
+    is_level_given = flags.minloglevel is not None or "GLOG_minloglevel" in os.environ
+    if getattr(command, "QUIET", False) and not is_level_given:
+        flags.minloglevel = 1
     with log.logging_to("caffe" if is_action else name, flags, keep_file=is_action):
         for flag in unused:
             if getattr(flags, flag) is not None:

@@ -6,6 +6,7 @@ from google.protobuf import text_format
 
 from recaffe.errors import DefinitionError
 from recaffe.formats import syntax
+from recaffe.formats.custom_blocks import quote_custom_blocks
 from recaffe.formats.files import PathLike, decode_text, read_bytes
 from recaffe.formats.schema import Message, pb
 from recaffe.formats.upgrade import upgrade_net, upgrade_solver
@@ -49,6 +50,7 @@ def parse_message(text: str, origin: str, message: Message) -> Message:
     """As `read_text_message`, from text."""
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     syntax.check_characters(text, origin)
+    text = quote_custom_blocks(text)
     try:
         text_format.Parse(text, message)
     except text_format.ParseError as error:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
-import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from recaffe.errors import DefinitionError, UsageError
 from recaffe.formats.schema import Message
 from recaffe.layers.base import BlobLayer, register
+from recaffe.layers.providers import import_beside
 
 
 class BlobVec(list[Any]):
@@ -85,19 +82,9 @@ class Python(BlobLayer):
 
     def _find_class(self) -> Any:
         settings = self.definition.python_param
-        if not settings.module or not settings.layer or settings.module.startswith("."):
+        if not settings.module or not settings.layer:
             raise DefinitionError('give python_param { module: "file_name" layer: "ClassName" }')
-        folders = [os.getcwd(), os.path.abspath(self.context.folder or ".")]
-        try:
-            with _also_importing_from(folders):
-                module = importlib.import_module(settings.module)
-        except ModuleNotFoundError as error:
-            if not f"{settings.module}.".startswith(f"{error.name}."):
-                raise
-            raise DefinitionError(
-                f"there is no module {settings.module!r} on Python's path, in the working "
-                "directory or beside the definition; add its folder to PYTHONPATH"
-            ) from None
+        module = import_beside(settings.module, self.context.folder)
         found = getattr(module, settings.layer, None)
         if not (isinstance(found, type) and issubclass(found, Layer)):
             raise DefinitionError(
@@ -105,15 +92,3 @@ class Python(BlobLayer):
                 f"{settings.layer!r}"
             )
         return found
-
-
-@contextmanager
-def _also_importing_from(folders: Sequence[str]) -> Iterator[None]:
-    added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-    sys.path.extend(added)
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        for folder in added:
-            sys.path.remove(folder)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import difflib
 import logging
 import os
 from collections import Counter
@@ -14,14 +16,16 @@ import numpy as np
 
 from recaffe import backends
 from recaffe.backends.base import Options
-from recaffe.errors import DefinitionError, DeviceError, DivergenceError, ShapeError
+from recaffe.errors import DefinitionError, DeviceError, DivergenceError, ShapeError, UsageError
 from recaffe.formats.extensions import unsupported_fields
 from recaffe.formats.files import PathLike
 from recaffe.formats.prototxt import read_net
 from recaffe.formats.schema import Message, pb
 from recaffe.formats.weights import read_weights, write_weights
 from recaffe.layers.base import BlobLayer, Context, HostLayer
+from recaffe.net import calibration as int8
 from recaffe.net import seeds
+from recaffe.net.blob import Blob
 from recaffe.net.build import Builder
 from recaffe.net.cell import Cell
 from recaffe.net.loading import load_layers
@@ -39,7 +43,8 @@ class Net:
 
     `definition` is a file or an upgraded NetParameter, which `origin` then names. `phase`,
     `level` and `stages` override its state. A net with `onlookers` keeps Caffe's promises about
-    every blob; one without promises only its outputs, its losses and its weights.
+    every blob; one without promises only its outputs, its losses and its weights. In int8 it reads
+    the file `calibration`, or else the one beside the weights that it loads.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class Net:
         *,
         device: str | None = None,
         options: Options | None = None,
+        calibration: PathLike | None = None,
         onlookers: bool = True,
         origin: PathLike = "the net",
         seed: np.random.SeedSequence | None = None,
@@ -70,6 +76,7 @@ class Net:
         self.onlookers = onlookers
         self.backend = backends.select(device)
         self.options = options or Options()
+        int8.check_request(self.options.precision, self.training, calibration)
         compiler = self.backend.compiler(self.options)
 
         seed = seed or seeds.next_seed()
@@ -103,18 +110,29 @@ class Net:
             blob.on_reshape = planner.unsettle
         tops = sum(top.count for site in self.sites for top in site.tops)
         collect_after(self, 4 * (tops + sum(weight.count for weight in weights)))
+        self._seeks_calibration = self.options.precision == "int8" and calibration is None
+        if calibration is not None:
+            self._calibrate(int8.named_ranges(self.sites, calibration))
         logger.info("Memory required for data: %d", 4 * tops)
         logger.info("Network initialization done.")
 
     def __repr__(self) -> str:
+        return self.describe("Net", self.outputs)
+
+    def _repr_html_(self) -> str:
+        from recaffe.net.notebook import as_html
+
+        return as_html(self)
+
+    def describe(self, kind: str, outputs: Sequence[str]) -> str:
         def listed(names: Sequence[str]) -> str:
             return ", ".join(f"{name} {self.blobs[name].shape}" for name in names) or "data layers"
 
         weights = sum(learnable.blob.count for learnable in self.learnables)
         phase = "TRAIN" if self.training else "TEST"
         return (
-            f"<Net {self.name or Path(self.origin).name!r} ({phase}, "
-            f"{self.backend.name}): {listed(self.inputs)} -> {listed(self.outputs)}; "
+            f"<{kind} {self.name or Path(self.origin).name!r} ({phase}, "
+            f"{self.backend.name}): {listed(self.inputs)} -> {listed(outputs)}; "
             f"{len(self.sites)} layers, {weights:,} weights>"
         )
 
@@ -137,8 +155,21 @@ class Net:
                 layer.phase = settings.state.phase
         return layers
 
+    def keep(self, names: Sequence[str]) -> list[Blob]:
+        """These blobs, which every pass will store from now on."""
+        for name in names:
+            if name not in self.blobs:
+                nearest = difflib.get_close_matches(name, self.blobs, 1)
+                advice = f"; did you mean {nearest[0]!r}?" if nearest else ""
+                raise UsageError(f"{self.origin} has no blob {name!r}{advice}")
+        self.planner.kept.update(self.blobs[name].data_cell for name in names)
+        self.planner.forget()
+        return [self.blobs[name] for name in names]
+
     def forward(self, first: int = 0, last: int | None = None) -> None:
         """Start layers `first` to `last`, inclusive. `raise_faults` tells how they went."""
+        if self._seeks_calibration and not self.options.calibration:
+            raise int8.uncalibrated(self.origin)
         self.runner.forward(first, len(self.sites) - 1 if last is None else last)
 
     def backward(self, last: int | None = None, first: int = 0) -> None:
@@ -213,7 +244,16 @@ class Net:
             learnable.blob.diff_cell.clear()
 
     def load_weights(self, path: PathLike) -> None:
-        load_layers(self.sites, read_weights(path), os.fspath(path))
+        stored = read_weights(path)
+        ranges = int8.ranges_beside(self.sites, path) if self._seeks_calibration else None
+        load_layers(self.sites, stored, os.fspath(path))
+        if ranges:
+            self._calibrate(ranges)
+
+    def _calibrate(self, ranges: dict[str, tuple[float, float]]) -> None:
+        self.runner.store_skipped()
+        self.options = dataclasses.replace(self.options, calibration=ranges)
+        self.planner.compiler = self.backend.compiler(self.options)
 
     def save_weights(self, path: PathLike, *, diffs: bool = False, hdf5: bool = False) -> None:
         layers = [

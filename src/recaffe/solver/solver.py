@@ -15,7 +15,7 @@ from recaffe.formats.files import PathLike
 from recaffe.formats.schema import Message
 from recaffe.formats.solver_state import SolverState
 from recaffe.net.net import Net
-from recaffe.solver import snapshots
+from recaffe.solver import positions, snapshots
 from recaffe.solver.display import Display
 from recaffe.solver.nets import build_nets, warn_of_zero_weights
 from recaffe.solver.optimizer import Optimizer
@@ -124,6 +124,11 @@ class Solver:
 
     def solve(self, resume: PathLike | None = None) -> None:
         """Train up to `max_iter`, then take the last snapshot and run the last test."""
+        for _ in self.solving(resume):
+            pass
+
+    def solving(self, resume: PathLike | None = None) -> Iterator[None]:
+        """As `solve`, pausing after each iteration."""
         settings = self.settings
         if settings.snapshot_after_train and not self.rank:
             snapshots.check_folder(settings, self.origin)
@@ -138,15 +143,14 @@ class Solver:
                 "Raise max_iter in %s to go on.",
                 *(self.iteration, settings.max_iter, self.origin),
             )
-        self.step(settings.max_iter - self.iteration)
+        yield from self._run(settings.max_iter - self.iteration, bool(self.observers))
         if settings.snapshot_after_train:
             self._snapshot_once()
         if self.stopped:
             logger.info("Optimization stopped early.")
             return
         if self._display.is_due(self.iteration):
-            self.net.forward()
-            self.net.runner.check_loss()
+            self.trainer.forward()
             self._wait()
             self._display.record(self.iteration, self.net.loss())
             logger.info("Iteration %d, loss = %g", self.iteration, self._display.loss)
@@ -264,13 +268,13 @@ class Solver:
         self.iteration += 1
 
     def _test_all(self) -> None:
-        positions = [net.position() for net in self.test_nets]
+        before = [positions.position(net) for net in self.test_nets]
         for index in range(len(self.test_nets)):
             self.test(index)
             if self.stopped:
                 # A resumed run does these tests again, and must see the same records.
-                for net, position in zip(self.test_nets, positions, strict=True):
-                    net.seek(position)
+                for net, position in zip(self.test_nets, before, strict=True):
+                    positions.seek(net, position)
                 return
 
     def _snapshot_once(self) -> None:
@@ -282,7 +286,7 @@ class Solver:
         history = [cell.copy(blob.shape) for blob, cell in self.optimizer.history]
         extra = {
             "type": self.settings.type,
-            "nets": [net.position() for net in (self.net, *self.test_nets)],
+            "nets": [positions.position(net) for net in (self.net, *self.test_nets)],
             "losses": self._display.window(self.iteration),
         }
         return SolverState(self.iteration, "", self._schedule.drops, history, extra)
@@ -291,7 +295,7 @@ class Solver:
         # The definition may have gained or lost test nets since.
         nets = zip((self.net, *self.test_nets), state.extra.get("nets", ()), strict=False)
         for net, position in nets:
-            net.seek(position | {"seed": position["seed"] + self.rank})
+            positions.seek(net, position, self.rank)
         self._display.resume(state.extra.get("losses", ()))
         for array, (blob, cell) in zip(state.history, self.optimizer.history, strict=True):
             cell.assign(array.reshape(blob.shape))
