@@ -12,6 +12,8 @@ import numpy as np
 from recaffe.backends.base import Timing
 from recaffe.backends.cpu.codegen.jit import Jit
 from recaffe.backends.cpu.kernels.launch import Call, Launch
+from recaffe.backends.cpu.ops import Convolving
+from recaffe.backends.cpu.rules import core_of
 from recaffe.backends.cpu.team import Team
 from recaffe.backends.pipeline import Executable
 from recaffe.graph.cost import flops
@@ -34,12 +36,13 @@ class CpuExecutable(Executable):
         self._words: list[int] = []
         self._addresses: list[int] = []
         self._slots: list[int] = []
+        self._written: dict[int, int] = {}
         self._append([item for launch in launches for item in (launch.call, launch.tasks)])
         self._table = np.array(self._words, np.int64)
         self._address = self._table.ctypes.data
         self._positions = np.array(self._addresses, np.intp)
         self._offsets = self._table[self._positions]
-        del self._words, self._addresses
+        del self._words, self._addresses, self._written
 
     def _append(self, items: Sequence[Any]) -> int:
         """Write the items' words side by side, and return where, in bytes."""
@@ -57,11 +60,15 @@ class CpuExecutable(Executable):
                 slot = item.memory.slot
                 words[position] = item.memory.offset + item.offset * item.item_size
             elif kind is Call:
-                address, names = self._jit.load(item.kernel)
-                block = [address, *[item.arguments[name] for name in names]]
-                slot, words[position] = _TABLE, self._append(block)
+                if id(item) not in self._written:
+                    address, names = self._jit.load(item.kernel)
+                    block = [address, *[item.arguments[name] for name in names]]
+                    self._written[id(item)] = self._append(block)
+                slot, words[position] = _TABLE, self._written[id(item)]
             elif kind is list:
-                slot, words[position] = _TABLE, self._append(item)
+                if id(item) not in self._written:
+                    self._written[id(item)] = self._append(item)
+                slot, words[position] = _TABLE, self._written[id(item)]
             else:
                 continue
             self._addresses.append(position)
@@ -70,7 +77,9 @@ class CpuExecutable(Executable):
 
     def bind(self, slots: Sequence[View]) -> None:
         bases = [view.memory.address + view.offset * view.item_size for view in slots]
-        self._table[self._positions] = self._offsets + np.array([*bases, self._address])[self._slots]
+        self._table[self._positions] = (
+            self._offsets + np.array([*bases, self._address])[self._slots]
+        )
 
     def run(self, timings: list[Timing] | None) -> None:
         if timings is None:
@@ -82,8 +91,15 @@ class CpuExecutable(Executable):
             self._team.run(address, len(launches), self._scratch_bytes)
             seconds = time.perf_counter() - started
             address += 16 * len(launches)
-            work = flops(step.op, [view.shape for view in step.inputs], step.outputs[0].shape)
-            timings.append(Timing(step.origins, launches[-1].name if launches else "", seconds, work))
+            core, shapes = core_of(step.op), [view.shape for view in step.inputs]
+            work = (
+                core.flops
+                if isinstance(core, Convolving)
+                else flops(core, shapes, step.outputs[0].shape)
+            )
+            timings.append(
+                Timing(step.origins, launches[-1].name if launches else "", seconds, work)
+            )
 
 
 def _float_bits(value: float) -> int:

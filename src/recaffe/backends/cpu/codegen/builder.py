@@ -181,6 +181,13 @@ class Builder:
             self.argument_names.append(name)
         return self.word(Value(self, INT, "%p0"), self.argument_names.index(name) + 1)
 
+    def variable(self, initial: Value) -> Variable:
+        return Variable(initial)
+
+    def opaque(self, value: Value) -> Value:
+        """The same integer. LLVM would otherwise turn one offset into a counter for each row."""
+        return self.emit(INT, f'call i64 asm "", "=r,0"({value})')
+
     def vector(self, element: str = "float") -> str:
         return f"<{self.lanes} x {element}>"
 

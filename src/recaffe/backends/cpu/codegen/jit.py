@@ -28,7 +28,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Kernel(NamedTuple):
-    """A template, and the settings that are baked into the code. Their repr must tell them apart."""
+    """A template, and the settings baked into its code. Their repr must tell them apart."""
 
     template: Template
     settings: tuple[Any, ...] = ()
@@ -101,6 +101,7 @@ def _new_machine(target: Target) -> Any:
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
     return binding.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )

@@ -53,7 +53,9 @@ def map_kernel(k: Builder, expression: Expression, kinds: tuple[Access, ...]) ->
         places = list(zip(kinds, addresses, steps, strict=True))
 
         def body(at: Value, mask: Value | None) -> None:
-            operands = [read(k, kind, a + at * step, step, mask) for kind, a, step in places[:count]]
+            operands = [
+                read(k, kind, a + at * step, step, mask) for kind, a, step in places[:count]
+            ]
             results = evaluate(k, expression, operands, parameters)
             for value, (kind, address, step) in zip(results, places[count:], strict=True):
                 write(k, kind, value, address + at * step, step, mask)
@@ -82,7 +84,9 @@ def random_kernel(k: Builder, kind: Access) -> None:
     with walk.rows(k, k.argument("loops"), first_row, last_row, starts) as (number, address):
 
         def body(at: Value, mask: Value | None) -> None:
-            bits = (k.splat(number + at * steps[0]) + lane_offsets(k, steps[0])).cast("trunc", "i32")
+            bits = (k.splat(number + at * steps[0]) + lane_offsets(k, steps[0])).cast(
+                "trunc", "i32"
+            )
             for addend in (*keys, k.argument("salt").cast("trunc", "i32")):
                 bits = bits + k.splat(addend)
                 bits = (bits ^ (bits >> 16)) * HASH_FACTORS[0]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from recaffe.backends.cpu.codegen.builder import Builder
 from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.codegen.target import Target
+from recaffe.graph.views import View
 
 # About ten microseconds of work: less is not worth another core's attention.
 _LEAST_CYCLES_A_TASK = 16_000
 _TASKS_A_THREAD = 8
+# A step's `new_scratch`.
+NewScratch = Callable[..., View]
 
 
 class Call(NamedTuple):
@@ -55,14 +57,3 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return a + -a % multiple
-
-
-def in_sequence(calls: Sequence[Call]) -> Call:
-    """Each task goes through all the calls before the next begins."""
-    return Call(Kernel(sequence_kernel), {"calls": list(calls), "count": len(calls)})
-
-
-def sequence_kernel(k: Builder) -> None:
-    task, scratch = k.parameters(2)
-    with k.loop(0, k.argument("count")) as index:
-        k.call(k.word(k.argument("calls"), index), task, scratch)

@@ -14,14 +14,20 @@ from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.codegen.scalars import evaluate, maximum, read_parameters
 from recaffe.backends.cpu.kernels import walk
 from recaffe.backends.cpu.kernels.elementwise import cycles_a_vector, lifted, map_launch
-from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine, ceil_div, round_up
+from recaffe.backends.cpu.kernels.launch import (
+    Call,
+    Launch,
+    Machine,
+    NewScratch,
+    ceil_div,
+    round_up,
+)
 from recaffe.graph import ops
-from recaffe.graph.scalar import Expression, Instruction
-from recaffe.graph.views import View, dense_strides
+from recaffe.graph.scalar import COPY, Expression, Instruction
+from recaffe.graph.views import View
 
 _NEUTRAL = {"sum": 0.0, "max": -math.inf}
 _MOST_TERMS_A_LANE = 2048
-NewScratch = Callable[..., View]
 
 
 def reduce_launches(
@@ -63,7 +69,9 @@ def reduce_launches(
         # With the outputs' own layout, so that the loops hold for them too.
         part_bytes = 4 * round_up(max(view.span for view in outputs), machine.lanes)
         spaces = [new_scratch((parts, part_bytes // 4)) for _ in outputs]
-        targets = [o._replace(memory=s.memory, offset=0) for o, s in zip(outputs, spaces, strict=True)]
+        targets = [
+            o._replace(memory=s.memory, offset=0) for o, s in zip(outputs, spaces, strict=True)
+        ]
     views = [*inputs, *targets]
     tiling = walk.Tiling(rows_a_task, chunk, chunks, chunks * ceil_div(kept_rows, rows_a_task))
     arguments = walk.walk_arguments(views, kept, inner, tiling) | parameters
@@ -77,12 +85,24 @@ def reduce_launches(
     launches = [Launch(call, tiling.tasks * splits, op.kind, count * chunk * 4)]
     if parts > 1:
         whole = (parts, *outputs[0].shape)
-        loads = Expression(tuple(Instruction("load", (), i) for i in range(count)), (*range(count),))
+        loads = Expression(
+            tuple(Instruction("load", (), i) for i in range(count)), (*range(count),)
+        )
         partial = [t._replace(shape=whole, strides=(part_bytes // 4, *t.strides)) for t in targets]
         final = [o._replace(shape=(1, *o.shape), strides=(0, *o.strides)) for o in outputs]
         rest = ops.Reduce(op.kind, whole, loads)
         launches += reduce_launches(machine, rest, partial, final, new_scratch)
     return launches
+
+
+def sum_launches(
+    machine: Machine, parts: View, total: View, new_scratch: NewScratch
+) -> list[Launch]:
+    """Add up `parts` along their first axis."""
+    output = total._replace(shape=(1, *total.shape), strides=(0, *total.strides))
+    return reduce_launches(
+        machine, ops.Reduce("sum", parts.shape, COPY), [parts], [output], new_scratch
+    )
 
 
 def reduce_kernel(k: Builder, kind: str, expression: Expression, kinds: tuple[Access, ...]) -> None:

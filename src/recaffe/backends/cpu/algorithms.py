@@ -1,0 +1,108 @@
+"""The ways to compute one convolution, ranked by an estimate of their time."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+from recaffe.backends.cpu.kernels.launch import Machine, ceil_div
+from recaffe.backends.cpu.kernels.tile import panel_vectors
+from recaffe.backends.cpu.kernels.transforms import SIDES
+from recaffe.graph.ops import Shape, Window
+from recaffe.graph.tensor import ITEM_SIZES
+
+# Costs are in vector multiply-adds. These were fitted to `python -m benchmarks.kernels`.
+_VECTOR_FROM_MEMORY = 24
+_VECTOR_FROM_CACHE = 6
+_CACHED_BYTES = 3 << 20
+_INPUT_TRANSFORM = 9
+_OUTPUT_TRANSFORM = 8
+# What a tile loses at its start and end, in steps.
+_TILE_OVERHEAD = 4
+
+
+class Problem(NamedTuple):
+    """`x` and `y` are the shapes of the forward pass's input and output, whatever the direction."""
+
+    direction: Literal["forward", "data", "weights"]
+    x: Shape
+    y: Shape
+    window: Window
+    groups: int
+    # What a direct product would multiply.
+    dtype: str
+    # Whether the weights are prepared once, rather than on every run.
+    stable: bool
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.y) * self.x[1] // self.groups * math.prod(self.window.kernel)
+
+    @property
+    def sides(self) -> tuple[int, int, Shape]:
+        """A group's channels read and written, and the shape written."""
+        read, written = (self.y, self.x) if self.direction == "data" else (self.x, self.y)
+        return read[1] // self.groups, written[1] // self.groups, written
+
+
+class Algorithm(NamedTuple):
+    # The side of a Winograd tile's output, or 0 for the direct product.
+    outputs: int
+    # The width of the weights' panels.
+    vectors: int
+
+
+def candidates(machine: Machine, problem: Problem) -> list[Algorithm]:
+    """The likeliest first."""
+    columns = problem.sides[1]
+    vectors = panel_vectors(machine.target, columns)
+    sizes = [0, *_winograd_sizes(machine, problem)]
+    sizes.sort(key=lambda outputs: _cost(machine, problem, outputs))
+    widths = range(2, min(ceil_div(columns, machine.lanes), machine.target.registers // 8) + 1)
+    others = [n for n in widths if n != vectors and problem.direction != "weights"]
+    return [Algorithm(n, vectors) for n in sizes] + [Algorithm(sizes[0], n) for n in others]
+
+
+def _winograd_sizes(machine: Machine, problem: Problem) -> list[int]:
+    kernel, stride, _, dilation = problem.window
+    channels, columns, _ = problem.sides
+    if (
+        len(kernel) not in (2, 3)
+        or kernel[-2:] not in ((3, 3), (5, 5))
+        or {*stride, *dilation} != {1}
+    ):
+        return []
+    if problem.groups > 1 and (channels % machine.lanes or columns % machine.lanes):
+        return []
+    if channels < 8 or "int8" in problem.dtype:
+        return []
+    return [side - kernel[-1] + 1 for side in SIDES if side > kernel[-1]]
+
+
+def _cost(machine: Machine, problem: Problem, outputs: int) -> float:
+    """For one group."""
+    channels, columns, shape = problem.sides
+    kernel = problem.window.kernel
+    vectors = ceil_div(columns, machine.lanes)
+    if outputs:
+        layers, planes = math.prod(kernel[:-2]), (outputs + kernel[-1] - 1) ** 2
+        tiles = (
+            shape[0] * math.prod(shape[2:-2]) * math.prod(ceil_div(n, outputs) for n in shape[-2:])
+        )
+        transforms = layers * ceil_div(channels, machine.lanes) * _INPUT_TRANSFORM
+        transforms += vectors * _OUTPUT_TRANSFORM
+        weights = planes * layers * channels * vectors
+        products, rest = (
+            tiles * (weights + planes * vectors * _TILE_OVERHEAD),
+            tiles * planes * transforms,
+        )
+    else:
+        weights = math.prod(kernel) * channels * vectors * ITEM_SIZES[problem.dtype] // 4
+        products, rest = shape[0] * math.prod(shape[2:]) * (weights + vectors * _TILE_OVERHEAD), 0
+    if problem.stable:
+        # Reading the weights overlaps the products, though never wholly.
+        return rest + math.hypot(products, weights * _VECTOR_FROM_MEMORY)
+    is_cached = weights * problem.groups * machine.lanes * 4 <= _CACHED_BYTES
+    return (
+        rest + products + 2 * weights * (_VECTOR_FROM_CACHE if is_cached else _VECTOR_FROM_MEMORY)
+    )

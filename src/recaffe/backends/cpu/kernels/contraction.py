@@ -1,0 +1,169 @@
+"""A product whose A is read in place and whose B is already in panels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from recaffe.backends.cpu.codegen.builder import Builder, Value
+from recaffe.backends.cpu.codegen.jit import Kernel
+from recaffe.backends.cpu.kernels import walk
+from recaffe.backends.cpu.kernels.finish import Epilogue, finish_call
+from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine, ceil_div, round_up
+from recaffe.backends.cpu.kernels.tile import RUN_BYTES, UNFINISHED, multiply_call, tile_of
+from recaffe.graph.views import View, merge_axes
+
+# What a task reuses should stay in the second-level cache.
+_REUSED_BYTES = 288 << 10
+_MOST_ROWS_A_TASK = 1024
+
+
+class Run(NamedTuple):
+    """So many steps, from this many bytes into a row of A and from this line of a panel."""
+
+    offset: int
+    line: int
+    steps: int
+
+
+class Rows(NamedTuple):
+    """A. The view has each row's first element; all else is in bytes."""
+
+    starts: View
+    runs: Sequence[Run]
+    step: int
+    group_step: int = 0
+
+
+def contraction_launch(
+    machine: Machine, a: Rows, panels: View, epilogue: Epilogue, name: str
+) -> Launch:
+    """`panels` is (groups, panels, ..., width), and the epilogue's columns are its last axis."""
+    groups, panel_count, *_, width = panels.shape
+    tile = tile_of(machine.target, width // machine.lanes)
+    rows, columns = a.starts.size, epilogue.shape[-1] // groups
+    depth = sum(run.steps for run in a.runs)
+    chunks = _chunks(a.runs, depth, _REUSED_BYTES // tile.line_bytes)
+    loops = merge_axes(a.starts.shape, [a.starts.strides])
+    pitch = loops[-1][1][0] * a.starts.item_size if loops else 0
+
+    tiles = ceil_div(rows, tile.rows)
+    rows_outer = panel_count * depth * tile.line_bytes <= _REUSED_BYTES and tiles > 8
+    row_bytes = max(min(pitch, depth * 4 // len(chunks)), 4)
+    most_rows = _MOST_ROWS_A_TASK if rows_outer else min(_REUSED_BYTES // row_bytes, 384)
+    cycles = groups * rows * panel_count * tile.vectors * (depth // 2 + 4)
+    wanted = ceil_div(machine.tasks_for(cycles), groups)
+    row_blocks = ceil_div(tiles, max(most_rows // tile.rows, 8))
+    # Threads share out the larger operand, and each reads all of the smaller.
+    by_panels = not rows_outer and columns > rows
+    if by_panels:
+        panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
+        if panel_blocks * row_blocks * groups < 2 * machine.threads:
+            row_blocks = max(row_blocks, min(ceil_div(wanted, panel_blocks), ceil_div(tiles, 4)))
+    else:
+        shared = min(wanted, max(tiles // (2 if rows_outer else 8), 1))
+        row_blocks = min(round_up(max(row_blocks, shared), min(wanted, machine.threads)), tiles)
+        panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
+    block_rows = ceil_div(tiles, row_blocks) * tile.rows
+
+    c_steps, c_bytes = (tile.line_bytes, 0, 0), tile.rows * tile.line_bytes
+    if len(chunks) > 1:
+        panel_blocks = max(panel_blocks, ceil_div(panel_count, 4))
+        c_steps = (tile.line_bytes, c_bytes, block_rows * tile.line_bytes)
+        c_bytes = c_steps[2] * ceil_div(panel_count, panel_blocks)
+    multiply = multiply_call(
+        tile,
+        a.starts.dtype,
+        row_counts=[rows],
+        columns=columns,
+        depth=depth // len(chunks),
+        a_step=a.step,
+        panel_bytes=panels.strides[1] * 4,
+        c_steps=c_steps,
+        finish=finish_call(epilogue, tile.rows),
+        rows_outer=rows_outer,
+        a_ahead=(
+            max((r.offset for r in a.runs), default=0),
+            ceil_div(tile.rows * pitch, depth or 1),
+        ),
+    )
+    arguments = {
+        "multiply": multiply,
+        "a": a.starts,
+        "a_group_step": a.group_step,
+        "b": panels,
+        "b_group_step": panels.strides[0] * 4,
+        "panel_bytes": panels.strides[1] * 4,
+        "loops": walk.loop_table(loops, [a.starts]),
+        "chunks": [
+            [len(runs), *[n for r in runs for n in (r.offset, r.line * tile.line_bytes, r.steps)]]
+            for runs in chunks
+        ],
+        "chunk_count": len(chunks),
+        "rows": rows,
+        "tile_rows": tile.rows,
+        "tiles": tiles,
+        "panels": panel_count,
+        "columns": columns,
+        "row_blocks": row_blocks,
+        "panel_blocks": panel_blocks,
+        "by_panels": int(by_panels),
+        "c_bytes": c_bytes,
+    }
+    tasks = math.prod((groups, row_blocks, panel_blocks))
+    scratch_bytes = c_bytes + (block_rows + 2 * tile.rows) * 8
+    return Launch(Call(Kernel(contraction_kernel), arguments), tasks, name, scratch_bytes)
+
+
+def _chunks(runs: Sequence[Run], depth: int, most: int) -> list[Sequence[Run]]:
+    """Parts of the depth, for each of which a panel fits the cache."""
+    if depth <= most * 3 // 2:
+        return [runs]
+    share = ceil_div(len(runs), ceil_div(depth, most))
+    return [runs[first : first + share] for first in range(0, len(runs), share)]
+
+
+def split_run(steps: int, step: int) -> list[Run]:
+    """One long run as several, so that it can be shared among chunks."""
+    return [Run(line * step, line, min(512, steps - line)) for line in range(0, steps, 512)]
+
+
+def share(index: Value, parts: Value, total: Value) -> tuple[Value, Value]:
+    """The first and the end of part `index` of `total` things, dealt evenly."""
+    return total * index // parts, total * (index + 1) // parts
+
+
+def contraction_kernel(k: Builder) -> None:
+    task, scratch = k.parameters(2)
+    row_blocks, panel_blocks = k.argument("row_blocks"), k.argument("panel_blocks")
+    group, block = task // (row_blocks * panel_blocks), task % (row_blocks * panel_blocks)
+    by_panels = k.argument("by_panels").differs(0)
+    row_block = k.select(by_panels, block % row_blocks, block // panel_blocks)
+    panel_block = k.select(by_panels, block // row_blocks, block % panel_blocks)
+    first_tile, last_tile = share(row_block, row_blocks, k.argument("tiles"))
+    first_panel, last_panel = share(panel_block, panel_blocks, k.argument("panels"))
+    first = first_tile * k.argument("tile_rows")
+    last = k.min(last_tile * k.argument("tile_rows"), k.argument("rows"))
+
+    table = scratch + k.argument("c_bytes")
+    entry = k.variable(table)
+    with walk.rows(k, k.argument("loops"), first, last, [k.integer(0)]) as (offset,):
+        k.store(offset, entry.get())
+        entry.add(8)
+    with k.loop(0, k.argument("tile_rows")) as spare:
+        k.set_word(entry.get(), spare, k.word(entry.get(), -1))
+
+    a = k.argument("a") + group * k.argument("a_group_step")
+    b = (
+        k.argument("b")
+        + group * k.argument("b_group_step")
+        + first_panel * k.argument("panel_bytes")
+    )
+    with k.loop(0, k.argument("chunk_count")) as number:
+        chunk = k.word(k.argument("chunks"), number)
+        runs = chunk + 8, chunk + 8 + k.word(chunk, 0) * RUN_BYTES
+        first_row = k.select((number + 1).equals(k.argument("chunk_count")), first, UNFINISHED)
+        block_of_c = table, last - first, a, b, scratch, first_panel, last_panel
+        column = group * k.argument("columns")
+        k.call(k.argument("multiply"), *block_of_c, *runs, number, first_row, column)

@@ -1,0 +1,239 @@
+"""A sum of outer products: both operands have the depth outermost, as in a weight gradient.
+
+Each task copies a stretch of both into panels in its cache, and multiplies them there. When the
+result is too small to share out, the depth is split and the parts are added in order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from recaffe.backends.cpu.codegen.access import Access, read
+from recaffe.backends.cpu.codegen.builder import Builder, Value
+from recaffe.backends.cpu.codegen.jit import Kernel
+from recaffe.backends.cpu.kernels import walk
+from recaffe.backends.cpu.kernels.contraction import share
+from recaffe.backends.cpu.kernels.elementwise import map_launch
+from recaffe.backends.cpu.kernels.finish import Epilogue, finish_call
+from recaffe.backends.cpu.kernels.launch import (
+    Call,
+    Launch,
+    Machine,
+    NewScratch,
+    ceil_div,
+    round_up,
+)
+from recaffe.backends.cpu.kernels.packing import per_word
+from recaffe.backends.cpu.kernels.reduction import sum_launches
+from recaffe.backends.cpu.kernels.tile import (
+    RUN_BYTES,
+    UNFINISHED,
+    multiply_call,
+    panel_vectors,
+    tile_of,
+)
+from recaffe.graph.scalar import COPY
+from recaffe.graph.views import View, merge_axes
+
+_BLOCK_ELEMENTS = 64 << 10
+_PACKED_BYTES = 384 << 10
+_MOST_LINES = 256
+_PIXELS_AHEAD = 6
+
+
+class Factor(NamedTuple):
+    """At each place in `depth`, `length` adjacent elements from each of `offsets` further on."""
+
+    depth: View
+    offsets: Sequence[int]
+    length: int
+    group_step: int = 0
+
+
+def outer_launches(
+    machine: Machine,
+    a: Factor,
+    b: Factor,
+    groups: int,
+    dtype: str,
+    epilogue: Epilogue,
+    new_scratch: NewScratch,
+    name: str,
+) -> list[Launch]:
+    """The result is (groups, ...rows of `a`, columns of `b`). `b` has one offset, which is 0."""
+    lanes, columns = machine.lanes, b.length
+    tile = tile_of(machine.target, panel_vectors(machine.target, columns))
+    rows, panels, depth = len(a.offsets) * a.length, ceil_div(columns, tile.width), a.depth.size
+    # A strip is as many rows as one vector holds: its offset, and its first row.
+    strips = [
+        ((offset + first) * a.depth.item_size, number * a.length + first)
+        for number, offset in enumerate(a.offsets)
+        for first in range(0, a.length, lanes)
+    ]
+    block_rows = min(rows, max(_BLOCK_ELEMENTS // columns, 240 if depth > 64 else 48))
+    block_panels = min(max(_BLOCK_ELEMENTS // max(block_rows, 48) // tile.width, 1), panels)
+    row_blocks = min(ceil_div(rows, block_rows), len(strips))
+    panel_blocks = ceil_div(panels, block_panels)
+    blocks = groups * row_blocks * panel_blocks
+    wanted = machine.tasks_for(groups * depth * rows * panels * tile.vectors // 2)
+    wanted = min(wanted, 4 * machine.threads)
+    # A part must be worth the writing and adding of its result.
+    parts = min(ceil_div(wanted, blocks), max(depth // 1024, 1))
+    if blocks * parts < wanted:
+        panel_blocks = min(panel_blocks * ceil_div(wanted, blocks * parts), panels)
+        blocks = groups * row_blocks * panel_blocks
+    if blocks * parts < wanted:
+        row_blocks = min(row_blocks * ceil_div(wanted, blocks * parts), len(strips))
+    # Sums that run on and on lose digits.
+    parts = max(parts, min(depth >> 17, 64))
+
+    block_strips, block_panels = ceil_div(len(strips), row_blocks), ceil_div(panels, panel_blocks)
+    line_bytes = block_strips * lanes * 4 + block_panels * tile.line_bytes
+    words = ceil_div(ceil_div(depth, parts), per_word(dtype))
+    lines = ceil_div(words, ceil_div(words, min(max(_PACKED_BYTES // line_bytes, 32), _MOST_LINES)))
+    # An odd number of cache lines apart, so that they fall in different sets.
+    strip_bytes, panel_bytes = (round_up(lines * n, 128) + 64 for n in (lanes * 4, tile.line_bytes))
+    padded_rows = round_up(block_strips * lanes, tile.rows)
+    c_steps, c_bytes = (tile.line_bytes, 0, 0), tile.rows * tile.line_bytes
+    if words > lines:
+        c_steps = (tile.line_bytes, c_bytes, padded_rows * tile.line_bytes)
+        c_bytes = c_steps[2] * block_panels
+
+    partial = new_scratch((parts, *epilogue.shape)) if parts > 1 else None
+    edges = [first for _, first in strips] + [rows]
+    cuts = [edges[len(strips) * block // row_blocks] for block in range(row_blocks + 1)]
+    multiply = multiply_call(
+        tile,
+        dtype,
+        row_counts={high - low for low, high in itertools.pairwise(cuts)},
+        columns=columns,
+        depth=lines,
+        a_step=lanes * 4,
+        panel_bytes=panel_bytes,
+        c_steps=c_steps,
+        finish=finish_call(Epilogue.into(partial) if partial else epilogue, tile.rows),
+        # With little depth the time goes on the result, which is best written row by row.
+        rows_outer=words <= 64,
+    )
+    views = [a.depth, b.depth]
+    loops = merge_axes(a.depth.shape, [view.strides for view in views])
+    b_start = c_bytes + block_strips * strip_bytes
+    table_start = b_start + block_panels * panel_bytes
+    places_start = table_start + (padded_rows + tile.rows) * 8
+    arguments = {
+        "multiply": multiply,
+        "a": a.depth,
+        "b": b.depth,
+        "a_group_step": a.group_step * a.depth.item_size,
+        "b_group_step": b.group_step * b.depth.item_size,
+        "loops": walk.loop_table(loops, views),
+        "strip_offsets": [offset for offset, _ in strips],
+        "strip_rows": edges,
+        "strips": len(strips),
+        "rows": rows,
+        "columns": columns,
+        "panels": panels,
+        "depth": depth,
+        "stretch": lines * per_word(dtype),
+        "groups": groups,
+        "parts": parts,
+        "row_blocks": row_blocks,
+        "panel_blocks": panel_blocks,
+        "strip_bytes": strip_bytes,
+        "panel_bytes": panel_bytes,
+        "a_start": c_bytes,
+        "b_start": b_start,
+        "table_start": table_start,
+        "places_start": places_start,
+    }
+    kernel = Kernel(outer_kernel, (tile.vectors, tile.rows, a.depth.dtype, b.depth.dtype, dtype))
+    scratch_bytes = places_start + (lines * per_word(dtype) + 2) * 16
+    tasks = math.prod((parts, groups, row_blocks, panel_blocks))
+    launches = [Launch(Call(kernel, arguments), tasks, name, scratch_bytes)]
+    if partial:
+        is_plain = epilogue.expression == COPY and epilogue.outputs[0].dtype == "float32"
+        total = epilogue.outputs[0] if is_plain else new_scratch(epilogue.shape)
+        launches += sum_launches(machine, partial, total, new_scratch)
+        if not is_plain:
+            operands = [total, *epilogue.operands]
+            launches.append(map_launch(machine, epilogue.expression, operands, epilogue.outputs))
+    return [launch._replace(name=name) for launch in launches]
+
+
+def outer_kernel(
+    k: Builder, vectors: int, height: int, a_type: str, b_type: str, dtype: str
+) -> None:
+    task, scratch = k.parameters(2)
+    indices = []
+    for count in map(k.argument, ("row_blocks", "panel_blocks", "groups")):
+        indices.append(task % count)
+        task = task // count
+    (row_block, panel_block, group), part = indices, task
+    first_strip, last_strip = share(row_block, k.argument("row_blocks"), k.argument("strips"))
+    first_panel, last_panel = share(panel_block, k.argument("panel_blocks"), k.argument("panels"))
+    first, last = share(part, k.argument("parts"), k.argument("depth"))
+    a, b, table, places = (
+        scratch + k.argument(f"{n}_start") for n in ("a", "b", "table", "places")
+    )
+    size, pack, run = k.lanes * 4, per_word(dtype), k.stack(RUN_BYTES)
+
+    first_row = k.word(k.argument("strip_rows"), first_strip)
+    count = k.word(k.argument("strip_rows"), last_strip) - first_row
+    with k.loop(first_strip, last_strip) as strip:
+        low, high = (k.word(k.argument("strip_rows"), strip + end) for end in (0, 1))
+        with k.loop(low, high) as row:
+            offset = (strip - first_strip) * k.argument("strip_bytes") + (row - low) * 4
+            k.set_word(table, row - first_row, offset)
+    for spare in range(height):
+        k.set_word(table, count + spare, 0)
+
+    with k.loop(first, last, k.argument("stretch")) as start:
+        stop = k.min(start + k.argument("stretch"), last)
+        entry = k.variable(places)
+        starts = [k.argument(n) + group * k.argument(f"{n}_group_step") for n in "ab"]
+        with walk.rows(k, k.argument("loops"), start, stop, starts) as addresses:
+            for index, address in enumerate(addresses):
+                # The second copy is for the last word, if it is half empty.
+                k.set_word(entry.get(), index, address)
+                k.set_word(entry.get(), index + 2, address)
+            entry.add(16)
+        lines = (stop - start + pack - 1) // pack
+        ahead = [k.word(k.argument("loops"), 2 + index) * _PIXELS_AHEAD for index in (0, 1)]
+
+        with k.loop(0, lines) as line:
+            is_whole = (line + 1) * pack <= stop - start
+            sources = [
+                [k.word(places, (line * pack + i) * 2 + f) for i in range(pack)] for f in (0, 1)
+            ]
+            with k.loop(first_strip, last_strip) as strip:
+                offset = k.word(k.argument("strip_offsets"), strip)
+                word = _words(k, a_type, [s + offset for s in sources[0]], is_whole, ahead[0])
+                k.store(word, a + (strip - first_strip) * k.argument("strip_bytes"), line * size)
+            with k.loop(first_panel, last_panel) as panel:
+                target = (
+                    b + (panel - first_panel) * k.argument("panel_bytes") + line * (vectors * size)
+                )
+                for vector in range(vectors):
+                    offset = (panel * vectors + vector) * (k.lanes * Access(b_type).size)
+                    word = _words(k, b_type, [s + offset for s in sources[1]], is_whole, ahead[1])
+                    k.store(word, target, vector * size)
+
+        for index, number in enumerate((k.integer(0), k.integer(0), lines)):
+            k.set_word(run, index, number)
+        place = (part * k.argument("groups") + group) * k.argument("rows") + first_row
+        block = table, count, a, b, scratch, first_panel, last_panel, run, run + RUN_BYTES
+        finishing = k.select(stop.equals(last), place, UNFINISHED)
+        k.call(k.argument("multiply"), *block, start - first, finishing, 0)
+
+
+def _words(k: Builder, dtype: str, sources: list[Value], is_whole: Value, ahead: Value) -> Value:
+    """A vector of float32s from one source, or of pairs of bfloat16s from two."""
+    for source in sources:
+        k.prefetch(source, ahead, nearest=False)
+    if len(sources) == 1:
+        return read(k, Access(dtype), sources[0])
+    low, high = (k.load(k.vector("i16"), source).cast("zext", "i32") for source in sources)
+    return low | k.select(is_whole, high << 16, 0)

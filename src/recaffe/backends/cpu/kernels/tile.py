@@ -1,0 +1,186 @@
+"""The register tile under every convolution and product, and the loops over a block of tiles.
+
+C = A B. Each element of A is broadcast from wherever it lies: its address is that of its row plus
+an offset along the depth, and the depth is a list of evenly spaced runs. So a window is read in
+place, with no im2col. B is in panels of a few vectors, with one line for each step of the depth.
+A step is a 32-bit word, which holds one float32, two bfloat16s or four bytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from recaffe.backends.cpu.codegen.builder import Builder, Value, Variable
+from recaffe.backends.cpu.codegen.jit import Kernel
+from recaffe.backends.cpu.codegen.target import Target
+from recaffe.backends.cpu.kernels.launch import Call, ceil_div
+
+# A run is three words: its offset in A, its offset in a panel of B, and its number of steps.
+RUN_BYTES = 24
+# In place of a first row: leave the results in C.
+UNFINISHED = -1
+_CACHE_LINE = 64
+
+
+class Tile(NamedTuple):
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def line_bytes(self) -> int:
+        return self.width * 4
+
+
+def tile_of(target: Target, vectors: int) -> Tile:
+    """As many rows as leave registers for a line of B, and for the rows' addresses."""
+    return Tile(min((target.registers - vectors - 1) // vectors, 8), vectors, target.lanes)
+
+
+def panel_vectors(target: Target, columns: int) -> int:
+    """The width of panel that wastes least on this many columns."""
+    count = ceil_div(columns, target.lanes)
+
+    def cost(vectors: int) -> float:
+        rows, (whole, rest) = tile_of(target, vectors).rows, divmod(count, vectors)
+        # A narrow tile waits for loads, or for its own last results.
+        steps = [max(rows * n, 1.25 * (rows + n), 8) + 2 for n in (vectors, rest)]
+        return (whole * steps[0] + bool(rest) * steps[1]) / rows
+
+    widest = 4 if target.registers == 32 else 2
+    return min(range(min(widest, count), 0, -1), key=cost)
+
+
+def tile_kernel(k: Builder, rows: int, vectors: int, line_bytes: int, dtype: str) -> None:
+    table, a, b, c, runs, runs_end, accumulate, ahead, ahead_step = k.parameters(9)
+    size = k.lanes * 4
+    word = "float" if dtype == "float32" else "i32"
+    zero = k.constant(k.vector("i32" if "int8" in dtype else "float"), 0)
+    totals = [[Variable(zero) for _ in range(vectors)] for _ in range(rows)]
+    starts = [k.word(table, row) for row in range(rows)]
+    wanted = Variable(ahead)
+
+    with k.loop(runs, runs_end, RUN_BYTES) as run:
+        offset, first = Variable(a + k.word(run, 0)), b + k.word(run, 1)
+        with k.loop(first, first + k.word(run, 2) * line_bytes, line_bytes) as line:
+            columns = [k.load(k.vector(word), line, v * size) for v in range(vectors)]
+            for start, row in zip(starts, totals, strict=True):
+                factor = k.splat(k.load(word, start, offset.get()))
+                if dtype == "int8":
+                    # The instruction wants A unsigned. Whoever asked takes the 128 off again.
+                    factor = factor ^ -0x7F7F7F80
+                for total, column in zip(row, columns, strict=True):
+                    total.set(_multiply_add(k, dtype, factor, column, total.get()))
+            k.prefetch(wanted.get(), nearest=False)
+            wanted.add(ahead_step)
+            offset.set(k.opaque(offset.get() + k.argument("a_step")))
+
+    c_step = k.late_argument("c_step")
+    for adding in k.either(accumulate.differs(0)):
+        for number, row in enumerate(totals):
+            place = c + c_step * number
+            for v, total in enumerate(row):
+                value = total.get().cast("sitofp", "float") if "int8" in dtype else total.get()
+                if adding:
+                    value = value + k.load(k.vector(), place, v * size)
+                k.store(value, place, v * size)
+
+
+def _multiply_add(k: Builder, dtype: str, a: Value, b: Value, total: Value) -> Value:
+    bits = k.lanes * 32
+    if dtype == "float32":
+        return k.fma(a, b, total)
+    if dtype == "bfloat16":
+        pairs = f"<{2 * k.lanes} x bfloat>"
+        a, b = (k.emit(pairs, f"bitcast {value} to {pairs}") for value in (a, b))
+        return k.intrinsic(f"x86.avx512bf16.dpbf16ps.{bits}", total.type, total, a, b)
+    return k.intrinsic(f"x86.avx512.vpdpbusd.{bits}", total.type, total, a, b)
+
+
+def multiply_call(
+    tile: Tile,
+    dtype: str,
+    *,
+    row_counts: Iterable[int],
+    columns: int,
+    depth: int,
+    a_step: int,
+    panel_bytes: int,
+    c_steps: tuple[int, int, int],
+    finish: Call | None = None,
+    rows_outer: bool = False,
+    a_ahead: tuple[int, int] = (0, 0),
+) -> Call:
+    """A kernel for blocks with so many rows; others are rounded up to whole tiles.
+
+    `c_steps` are the bytes between C's rows, its tiles of rows, and its panels. With `rows_outer`,
+    the next tile's rows are prefetched, from an offset and by a step a line: that is `a_ahead`.
+    Otherwise the next panel is.
+    """
+    panels = ceil_div(columns, tile.width)
+    last_vectors = ceil_div(columns - (panels - 1) * tile.width, tile.lanes)
+    heights = {count % tile.rows or tile.rows for count in row_counts} | {tile.rows}
+    steps = {"a_step": a_step, "c_step": c_steps[0]}
+    calls = {
+        (rows, vectors): Call(Kernel(tile_kernel, (rows, vectors, tile.line_bytes, dtype)), steps)
+        for rows in heights
+        for vectors in {tile.vectors, last_vectors}
+    }
+    fitting = [min(h for h in heights if h > rows) for rows in range(tile.rows)]
+    arguments: dict[str, Any] = {
+        "tiles": [calls[rows, n] for n in (tile.vectors, last_vectors) for rows in fitting],
+        "tile_rows": tile.rows,
+        "width": tile.width,
+        "panels": panels,
+        "columns": columns,
+        "depth": depth,
+        "panel_bytes": panel_bytes,
+        "c_step": c_steps[0],
+        "c_tile_step": c_steps[1],
+        "c_panel_step": c_steps[2],
+        "finish": finish or 0,
+        "a_ahead": a_ahead[0],
+        "a_ahead_step": min(a_ahead[1], _CACHE_LINE),
+    }
+    return Call(Kernel(multiply_kernel, (rows_outer,)), arguments)
+
+
+def multiply_kernel(k: Builder, rows_outer: bool) -> None:
+    """`table` has each row's offset from `a`, and a tile of spare entries that can be read.
+
+    `b` and `c` are at the first panel. `first_row` and `first_column` tell the finishing kernel
+    where the block's first row and the column of panel 0 belong.
+    """
+    table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(12)
+    runs, runs_end, accumulate, first_row, first_column = rest
+    height, width = k.argument("tile_rows"), k.argument("width")
+    tiles = (count + height - 1) // height
+    share = k.min((width * 4 + tiles - 1) // tiles, _CACHE_LINE)
+    ranges = [(k.integer(0), tiles), (first_panel, last_panel)][:: 1 if rows_outer else -1]
+
+    with k.loop(*ranges[0]) as outer, k.loop(*ranges[1]) as inner:
+        tile, panel = (outer, inner) if rows_outer else (inner, outer)
+        row, panels_in = tile * height, panel - first_panel
+        rows = k.min(count - row, height)
+        lines = b + panels_in * k.argument("panel_bytes")
+        place = c + tile * k.argument("c_tile_step") + panels_in * k.argument("c_panel_step")
+        if rows_outer:
+            ahead = a + k.word(table, row + rows) + k.argument("a_ahead")
+            ahead_step = k.argument("a_ahead_step")
+        else:
+            following = lines + k.argument("panel_bytes") + k.word(runs, 1)
+            ahead, ahead_step = following + tile * share * k.argument("depth"), share
+        variant = k.select((panel + 1).equals(k.argument("panels")), height, 0) + rows - 1
+        kernel = k.word(k.argument("tiles"), variant)
+        k.call(
+            kernel, table + row * 8, a, lines, place, runs, runs_end, accumulate, ahead, ahead_step
+        )
+        with k.when(first_row.differs(UNFINISHED)):
+            columns = k.min(k.argument("columns") - panel * width, width)
+            where = first_row + row, rows, first_column + panel * width, columns
+            k.call(k.argument("finish"), place, k.argument("c_step"), *where)

@@ -1,0 +1,118 @@
+"""Winograd's transforms: their matrices, and the kernel that applies one to a square of vectors.
+
+F(m, r) gives m outputs of an r-tap filter with m + r - 1 multiplications (Lavin and Gray, "Fast
+Algorithms for Convolutional Neural Networks"). The matrices follow from the points at which the
+polynomials are evaluated.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from recaffe.backends.cpu.codegen.access import Access, read
+from recaffe.backends.cpu.codegen.builder import Builder, Value
+
+# Besides 0 and infinity, each with its negative. Near-reciprocal pairs round least.
+_POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+SIDES = tuple(_POINTS)
+Matrix = list[list[float]]
+
+
+class Transform(NamedTuple):
+    """Of F(outputs, taps). A gradient goes through the transpose."""
+
+    part: Literal["input", "weights", "output"]
+    outputs: int
+    taps: int
+    transposed: bool = False
+
+    def matrix(self) -> Matrix:
+        matrix = _matrices(self.outputs, self.taps)[self.part]
+        return [list(row) for row in zip(*matrix, strict=True)] if self.transposed else matrix
+
+
+@functools.cache
+def _matrices(outputs: int, taps: int) -> dict[str, Matrix]:
+    points = [0.0, *(sign * p for p in _POINTS[outputs + taps - 1] for sign in (1, -1))]
+    others = [np.poly([q for q in points if q != p]) for p in points]
+
+    def powers(count: int) -> Matrix:
+        return [[p**n for n in range(count)] for p in points] + [[0.0] * (count - 1) + [1.0]]
+
+    divisors = [*(np.polyval(o, p) for o, p in zip(others, points, strict=True)), 1]
+    return {
+        "input": [[*other[::-1].tolist(), 0.0] for other in others]
+        + [np.poly(points)[::-1].tolist()],
+        "weights": (np.array(powers(taps)) / np.array(divisors)[:, None]).tolist(),
+        "output": np.array(powers(outputs)).T.tolist(),
+    }
+
+
+def _combine(k: Builder, factors: Sequence[float], values: Sequence[Value]) -> Value:
+    terms = sorted(
+        ((f, v) for f, v in zip(factors, values, strict=True) if f), key=lambda t: t[0] != 1
+    )
+    total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
+    for factor, value in terms[1:]:
+        total = k.fma(value, factor, total)
+    return total
+
+
+def _apply(k: Builder, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
+    """Opposite points give rows, or columns, that differ only in signs, and so share their work."""
+    if len(matrix) >= len(values):
+        results = [_combine(k, matrix[0], values)]
+        for row in matrix[1:-1:2]:
+            even, odd = (_combine(k, row[parity::2], values[parity::2]) for parity in (0, 1))
+            results += [even + odd, even - odd]
+        return [*results, _combine(k, matrix[-1], values)]
+    pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
+    halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    return [
+        _combine(k, [row[0], *row[1:-1:2], row[-1]], [values[0], *halves[number % 2], values[-1]])
+        for number, row in enumerate(matrix)
+    ]
+
+
+def spare_bytes(lanes: int) -> int:
+    return max(SIDES) ** 2 * lanes * 4
+
+
+def transform_kernel(k: Builder, transform: Transform, listed: str | None) -> None:
+    """T X T' for `count` squares of vectors, with `spare_bytes` to work in.
+
+    The elements of a square are a step apart, or, given their type as `listed`, wherever the table
+    at `source` says. Squares are adjacent, but in the target only so many to a panel.
+    """
+    source, target, count, spare = k.parameters(4)
+    matrix, size, kind = transform.matrix(), k.lanes * 4, Access(listed or "float32")
+    high, wide = len(matrix), len(matrix[0])
+    panel, within = k.variable(target), k.variable(k.integer(0))
+
+    with k.loop(0, count) as index:
+        with k.loop(0, wide) as column:
+            values = []
+            for row in range(wide):
+                number = column + row * wide
+                start = (
+                    k.word(source, number)
+                    if listed
+                    else source + number * k.argument("source_step")
+                )
+                values.append(read(k, kind, start + index * (k.lanes * kind.size)))
+                k.prefetch(start + index * (k.lanes * kind.size), k.argument("source_ahead"))
+            for row, value in enumerate(_apply(k, matrix, values)):
+                k.store(value, spare, (column + row * wide) * size)
+        with k.loop(0, high) as line:
+            values = [k.load(k.vector(), spare, (line * wide + at) * size) for at in range(wide)]
+            for at, value in enumerate(_apply(k, matrix, values)):
+                offset = (line * high + at) * k.argument("target_step")
+                k.store(value, panel.get() + within.get(), offset)
+        within.add(size)
+        with k.when(within.get().equals(k.argument("line_bytes"))):
+            within.set(0)
+            panel.add(k.argument("panel_bytes"))

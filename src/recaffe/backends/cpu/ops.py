@@ -1,0 +1,83 @@
+"""The ops that only this back end has. `select` writes them in place of convolutions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from recaffe.graph.ops import Op, Shape, Window
+
+
+@dataclass(frozen=True)
+class Dense(Op):
+    """A copy in Caffe's order. As a node of its own, it is made once for stable weights."""
+
+
+@dataclass(frozen=True)
+class Pack(Op):
+    """(groups, columns, outer, inner) as panels of words of `dtype`."""
+
+    dtype: str
+
+
+@dataclass(frozen=True)
+class WinogradWeights(Op):
+    """Panels as the planes of F(outputs, kernel), for the data gradient `flipped`."""
+
+    outputs: int
+    kernel: Shape
+    flipped: bool
+
+
+@dataclass(frozen=True)
+class Convolving(Op):
+    """`flops` are those of the direct convolution that this stands for."""
+
+    window: Window
+    groups: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Direct(Convolving):
+    """A padded input and panels. A `planar` input has too few channels to run along."""
+
+    planar: bool
+
+
+@dataclass(frozen=True)
+class DirectDataGradient(Convolving):
+    """A padded gradient and panels."""
+
+
+@dataclass(frozen=True)
+class DirectWeightGradient(Convolving):
+    """A padded input and a gradient."""
+
+    planar: bool
+
+
+@dataclass(frozen=True)
+class Winograd(Convolving):
+    """An input and planes, whose panels are `vectors` wide."""
+
+    outputs: int
+    vectors: int
+
+
+@dataclass(frozen=True)
+class WinogradWeightGradient(Convolving):
+    """Gives (groups, taps, channels, outputs rounded up to vectors)."""
+
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Depthwise(Convolving):
+    """An input, or if `transposed` a gradient, and (taps, channels) weights."""
+
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class DepthwiseWeightGradient(Convolving):
+    """Gives (taps, channels)."""

@@ -1,0 +1,184 @@
+"""Rewrite convolutions into this back end's ops, with the padding and packing that each needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from recaffe.backends.cpu import ops as cpu
+from recaffe.backends.cpu.algorithms import Algorithm, Problem
+from recaffe.backends.cpu.kernels import dots, winograd
+from recaffe.backends.cpu.kernels.launch import Machine, round_up
+from recaffe.backends.cpu.kernels.packing import panels_shape, per_word
+from recaffe.graph import functions as fn
+from recaffe.graph import ops
+from recaffe.graph.ops import Shape, Window
+from recaffe.graph.passes.fold import stable_values
+from recaffe.graph.passes.prune import rewrite
+from recaffe.graph.tensor import Function, Node, Tensor
+
+_CONVOLUTIONS = (ops.Convolution, ops.ConvolutionDataGradient, ops.ConvolutionWeightGradient)
+# With fewer channels than this, runs go along the image's rows instead.
+FEW_CHANNELS = 5
+Chooser = Callable[[Problem], Algorithm]
+
+
+def select_kernels(function: Function, machine: Machine, dtype: str, choose: Chooser) -> Function:
+    """`dtype` is what direct products multiply, unless their operands are integers already."""
+    stable = stable_values(function)
+    # By number, since rewriting renames a node's inputs.
+    has_stable_weights = {n.outputs[0] for n in function.nodes if stable.issuperset(n.inputs[1:2])}
+
+    def rule(node: Node) -> Tensor | None:
+        op, output = node.op, node.outputs[0]
+        if isinstance(op, (*_CONVOLUTIONS, ops.MatrixProduct)):
+            if any(value.size == 0 for value in (*node.inputs, output)):
+                return output.graph.full(output.shape, 0)
+            is_stable = output in has_stable_weights
+            if isinstance(op, ops.MatrixProduct):
+                return _product(node, machine, dtype, choose) if is_stable else None
+            problem = _problem(node, dtype, is_stable)
+            if problem.groups == problem.x[1] == problem.y[1] > 1:
+                return _depthwise(node, problem)
+            first, second = node.inputs
+            return convolve(machine, problem, choose(problem), first, second, output.dtype)
+        if isinstance(op, ops.SumPool) and _covers_all(op.window, node.inputs[0], output):
+            return node.inputs[0].sum(range(2, output.ndim))
+        if isinstance(op, ops.SumPoolGradient) and _covers_all(op.window, output, node.inputs[0]):
+            return node.inputs[0].broadcast_to(output.shape)
+        return None
+
+    return rewrite(function, rule)
+
+
+def _covers_all(window: Window, x: Tensor, y: Tensor) -> bool:
+    return {*y.shape[2:]} == {1} and window.kernel == x.shape[2:] and not any(window.pad)
+
+
+def _problem(node: Node, dtype: str, stable: bool) -> Problem:
+    op, (first, second), (output,) = node.op, node.inputs, node.outputs
+    assert isinstance(op, _CONVOLUTIONS)
+    if isinstance(op, ops.Convolution):
+        problem = Problem("forward", first.shape, output.shape, op.window, op.groups, dtype, stable)
+    elif isinstance(op, ops.ConvolutionDataGradient):
+        problem = Problem("data", output.shape, first.shape, op.window, op.groups, dtype, stable)
+    else:
+        problem = Problem("weights", first.shape, second.shape, op.window, op.groups, dtype, False)
+    if second.dtype == "int8":
+        return problem._replace(dtype=first.dtype)
+    channels = problem.sides[0]
+    if channels < FEW_CHANNELS or (op.groups > 1 and channels % per_word(dtype)):
+        return problem._replace(dtype="float32")
+    return problem
+
+
+def _product(node: Node, machine: Machine, dtype: str, choose: Chooser) -> Tensor | None:
+    """With stable weights: a convolution of one tap, or for a few rows only narrower weights."""
+    (a, b), (output,) = node.inputs, node.outputs
+    (rows, depth), columns = a.shape, b.shape[1]
+    if rows <= dots.MOST_ROWS:
+        if dtype == b.dtype == "float32":
+            return None
+        narrow = b.dtype if b.dtype == "int8" else dtype
+        return a @ b.graph.apply(cpu.Dense(), [b.transpose()], (columns, depth), narrow).transpose()
+    if dtype == b.dtype == "float32" and rows < min(columns, depth):
+        return None
+    dtype = a.dtype if b.dtype == "int8" else dtype
+    window = Window((1,), (1,), (0,), (1,))
+    problem = Problem("forward", (rows, depth, 1), (rows, columns, 1), window, 1, dtype, True)
+    x, weights = a.reshape(problem.x), b.transpose().reshape((columns, depth, 1))
+    return convolve(machine, problem, choose(problem), x, weights, "float32").reshape(output.shape)
+
+
+def _depthwise(node: Node, problem: Problem) -> Tensor:
+    (first, second), (output,) = node.inputs, node.outputs
+    shape = (math.prod(problem.window.kernel), problem.groups)
+    common = problem.window, problem.groups, problem.flops
+    if problem.direction == "weights":
+        result = output.graph.apply(cpu.DepthwiseWeightGradient(*common), node.inputs, shape)
+        return result.transpose().reshape(output.shape)
+    weights = output.graph.apply(cpu.Dense(), [second.reshape(shape[::-1]).transpose()], shape)
+    op = cpu.Depthwise(*common, transposed=problem.direction == "data")
+    return output.graph.apply(op, [first, weights], output.shape, output.dtype)
+
+
+def convolve(
+    machine: Machine,
+    problem: Problem,
+    algorithm: Algorithm,
+    first: Tensor,
+    second: Tensor,
+    stored: str,
+) -> Tensor:
+    """The operands are those of the graph's op, and `stored` is the type of its result."""
+    if problem.direction == "weights":
+        return _weight_gradient(machine, problem, algorithm, first, second)
+    graph, window, groups = first.graph, problem.window, problem.groups
+    (channels, _, shape), is_transposed = problem.sides, problem.direction == "data"
+    dtype = "float32" if algorithm.outputs else problem.dtype
+    planar = channels < FEW_CHANNELS and dtype == "float32" and not is_transposed
+    sizes = groups, problem.y[1] // groups, problem.x[1] // groups, math.prod(window.kernel)
+    order = (0, 1, 2, 3) if planar else (0, 2, 3, 1) if is_transposed else (0, 1, 3, 2)
+    weights = second.reshape(sizes).permute(order)
+    word = "int8" if "int8" in dtype else dtype
+    packed_shape = panels_shape(weights.shape, algorithm.vectors * machine.lanes, word)
+    panels = graph.apply(cpu.Pack(word), [weights], packed_shape)
+
+    op: ops.Op
+    if algorithm.outputs:
+        transform = cpu.WinogradWeights(algorithm.outputs, window.kernel, is_transposed)
+        planes_shape = winograd.weights_shape(packed_shape, window.kernel, algorithm.outputs)
+        if is_transposed:
+            window = window._replace(
+                pad=tuple(n - 1 - p for n, _, p, _ in zip(*window, strict=True))
+            )
+        op = cpu.Winograd(window, groups, problem.flops, *algorithm)
+        return graph.apply(
+            op, [first, graph.apply(transform, [panels], planes_shape)], shape, stored
+        )
+
+    whole_words = round_up(first.shape[1], per_word(dtype))
+    if is_transposed:
+        before = [max(((n - 1) * d - p) // s, 0) for n, s, p, d in zip(*window, strict=True)]
+        pads = tuple(
+            p + low * s for p, low, s in zip(window.pad, before, window.stride, strict=True)
+        )
+        reach = [
+            (n - 1 + p) // s + 1 for n, p, s in zip(shape[2:], pads, window.stride, strict=True)
+        ]
+        x = _padded(first.astype(dtype), whole_words, tuple(before), tuple(reach))
+        op = cpu.DirectDataGradient(window._replace(pad=pads), groups, problem.flops)
+    else:
+        x = _padded(first.astype(dtype), whole_words, window.pad, _reach(problem))
+        op = cpu.Direct(window, groups, problem.flops, planar)
+    return graph.apply(op, [x, panels], shape, stored)
+
+
+def _weight_gradient(
+    machine: Machine, problem: Problem, algorithm: Algorithm, x: Tensor, y: Tensor
+) -> Tensor:
+    window, groups, (channels, columns, _) = problem.window, problem.groups, problem.sides
+    shape, taps = (y.shape[1], channels, *window.kernel), math.prod(window.kernel)
+    if algorithm.outputs:
+        winograd_op = cpu.WinogradWeightGradient(window, groups, problem.flops, algorithm.outputs)
+        padded = (groups, taps, channels, round_up(columns, machine.lanes))
+        result = x.graph.apply(winograd_op, [x, y], padded).slice(3, 0, columns)
+        return result.permute((0, 3, 2, 1)).reshape(shape)
+    planar = channels < FEW_CHANNELS and taps > 1 and window.dilation[-1] == 1
+    if problem.dtype != "float32":
+        x, y = x.astype(problem.dtype), y.astype(problem.dtype)
+    x = _padded(x, x.shape[1], window.pad, _reach(problem))
+    return x.graph.apply(
+        cpu.DirectWeightGradient(window, groups, problem.flops, planar), [x, y], shape
+    )
+
+
+def _reach(problem: Problem) -> Shape:
+    """The size of padded input that the windows cover."""
+    axes = zip(problem.y[2:], *problem.window, strict=True)
+    return tuple((size - 1) * s + (n - 1) * d + 1 for size, n, s, _, d in axes)
+
+
+def _padded(x: Tensor, channels: int, before: Shape, reach: Shape) -> Tensor:
+    size = [max(n + low, most) for n, low, most in zip(x.shape[2:], before, reach, strict=True)]
+    return fn.pad(x, (0, 0, *before), (x.shape[0], channels, *size))
