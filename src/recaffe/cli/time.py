@@ -31,12 +31,12 @@ def run(flags: argparse.Namespace) -> None:
     log.info("Performing Forward")
     net.forward()
     log.info("Initial loss: %g", net.loss())
-    forward, launches = _measure(net, net.forward, count)
+    forward, launches = measure(net, net.forward, count)
     both = forward
     log.info("Performing Backward")
     if any(site.needs_backward for site in net.sites):
         _give_outputs_gradients(net)
-        both, step = _measure(net, lambda: _forward_backward(net), count)
+        both, step = measure(net, lambda: _forward_backward(net), count)
         launches += [launch for launch in step if _first(launch).stage == "backward"]
 
     log.info("*** Benchmark begins ***")
@@ -74,7 +74,7 @@ def _give_outputs_gradients(net: Net) -> None:
             blob.diff_cell.assign(np.ones(blob.shape, np.float32))
 
 
-def _measure(
+def measure(
     net: Net, one_pass: Callable[[], None], count: int
 ) -> tuple[list[float], list[Timing]]:
     """The milliseconds of each undisturbed pass, and the mean cost of each launch in one."""

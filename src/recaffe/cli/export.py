@@ -1,0 +1,42 @@
+"""Write a trained net as ONNX, for ONNX Runtime, OpenVINO, TensorRT and the like.
+
+Inputs and outputs keep their blobs' names. The batch size is free and the other sizes are fixed.
+Any layer that cannot be exported is named. It needs recaffe[onnx].
+
+  recaffe export deploy.prototxt net.caffemodel net.onnx
+  recaffe export deploy.prototxt net.caffemodel net.onnx --shape 1,3,480,640 --fixed_batch
+"""
+
+import argparse
+
+from recaffe.cli import model_files
+from recaffe.cli.flags import Parser
+from recaffe.errors import UsageError
+from recaffe.formats.atomic import atomic_file
+from recaffe.inspection.wording import printable
+
+
+def add_flags(parser: Parser) -> None:
+    model_files.add_flags(parser, trained=True)
+    parser.add_argument("output", metavar="OUT.onnx", help="the file to write")
+    parser.add_switch("fixed_batch", "keep the definition's batch size, as some toolchains need")
+
+
+def run(flags: argparse.Namespace) -> None:
+    try:
+        import onnx  # noqa: F401
+    except ImportError:
+        raise UsageError('Exporting needs ONNX: pip install "recaffe[onnx]"') from None
+    from recaffe.export.onnx import to_onnx
+
+    model_files.protect_inputs(flags, flags.output)
+    model = to_onnx(model_files.trained_net(flags), dynamic_batch=not flags.fixed_batch)
+    with atomic_file(flags.output) as staged:
+        staged.write_bytes(model.SerializeToString())
+    print(f"Wrote {flags.output}")
+    for role, values in (("input ", model.graph.input), ("output", model.graph.output)):
+        for value in values:
+            sizes = [
+                dim.dim_param or str(dim.dim_value) for dim in value.type.tensor_type.shape.dim
+            ]
+            print(f"  {role} {printable(value.name)} ({printable(', '.join(sizes))})")

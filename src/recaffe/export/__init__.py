@@ -1,0 +1,1 @@
+"""Taking a trained net elsewhere: as ONNX, or as a plainer Caffe model."""

@@ -1,0 +1,1 @@
+"""Looking at a net without training it: its sizes, its mistakes and its picture."""

@@ -1,0 +1,38 @@
+"""Which layers run as one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from recaffe.graph import ops
+from recaffe.graph.passes.fold import fold_affine, stable_values
+from recaffe.graph.passes.fuse import fuse
+from recaffe.graph.passes.prune import prune
+from recaffe.graph.tensor import Function, Node
+from recaffe.inspection.survey import Survey
+from recaffe.net.segment import cut
+
+
+def fused_groups(survey: Survey) -> Iterator[set[str]]:
+    """The layers' names, as the passes that all tuned devices share group the forward."""
+    for segment in cut(survey.sites):
+        if segment.blob_layer:
+            continue
+        trace = survey.new_trace()
+        for site in segment.sites:
+            trace.forward(site)
+        inside = {blob for site in segment.sites for blob in site.bottoms if blob not in site.tops}
+        later = {blob for site in survey.sites[site.index + 1 :] for blob in site.bottoms}
+        outputs = [v for blob, v in trace.data.items() if blob in later or blob not in inside]
+        function = Function([*trace.reads.values()], trace.graph.nodes, outputs)
+        if not survey.training:
+            function.stable = frozenset(trace.reads[cell] for cell in trace.weights)
+        function = fuse(fold_affine(prune(function)), _is_product)
+        on_weights = stable_values(function)
+        for node in function.nodes:
+            if node.outputs[0] not in on_weights:
+                yield {origin.layer for origin in node.origins}
+
+
+def _is_product(node: Node) -> bool:
+    return isinstance(node.op, ops.Convolution | ops.ConvolutionDataGradient | ops.MatrixProduct)

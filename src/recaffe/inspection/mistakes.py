@@ -1,0 +1,169 @@
+"""Mistakes that let a net be built, and show only later or never."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recaffe import backends
+from recaffe.errors import DeviceError
+from recaffe.formats.files import PathLike
+from recaffe.inspection.survey import Entry, Survey
+from recaffe.layers.data.source import SourceLayer
+from recaffe.net.memory import check_room, least_bytes
+from recaffe.net.net import Net
+from recaffe.net.site import errors_at
+from recaffe.solver.nets import build_nets
+from recaffe.solver.settings import load_settings
+
+RECORDS_READ = 1000
+_FILLED = {
+    **dict.fromkeys(("Convolution", "Deconvolution"), "convolution_param"),
+    **dict.fromkeys(("LSTM", "RNN"), "recurrent_param"),
+    "InnerProduct": "inner_product_param",
+    "Embed": "embed_param",
+}
+
+
+def find_mistakes(survey: Survey) -> None:
+    """Adds them to the survey's problems."""
+    _check_names(survey)
+    _check_fillers(survey)
+    _check_memory(survey)
+    for entry in survey.entries:
+        if entry.site:
+            for message in _oddities(survey, entry):
+                survey.problems.warn(f"{entry.site.place}: {message}", entry.index)
+            with survey.problems.gathering(entry.index), errors_at(entry.site.place):
+                _check_data(survey, entry)
+
+
+def check_solver(survey: Survey, path: PathLike) -> None:
+    """What training would say at its start."""
+    with survey.problems.gathering():
+        settings = load_settings(path, str(path))
+        if not any(problem.is_error for problem in survey.problems):
+            build_nets(settings, str(path), functools.partial(Net, device="reference"))
+
+
+def _check_names(survey: Survey) -> None:
+    counts = Counter(entry.name for entry in survey.entries)
+    for entry in survey.entries:
+        if (count := counts[entry.name]) > 1:
+            survey.problems.warn(
+                f"{survey.origin}: {count} layers are called {entry.name!r}. Weights are matched "
+                "by name; rename them",
+                entry.index,
+            )
+
+
+def _check_fillers(survey: Survey) -> None:
+    empty = [
+        entry
+        for entry in survey.entries
+        if entry.site
+        and (settings := _FILLED.get(entry.definition.type))
+        and not getattr(entry.definition, settings).HasField("weight_filler")
+        and entry.site.weight_gradients[0]
+        and entry.site.weights[0].data_cell.is_zero
+    ]
+    if survey.training and empty:
+        names = ", ".join(repr(entry.name) for entry in empty[:8]) + " and more" * (len(empty) > 8)
+        survey.problems.warn(
+            f"{survey.origin}: with no weight_filler, the weights of {names} start at zero, from "
+            'where hidden layers never learn. Add weight_filler { type: "xavier" }, or load '
+            "weights",
+            empty[0].index,
+        )
+
+
+def _check_memory(survey: Survey) -> None:
+    if survey.sites:
+        needed = least_bytes(survey.sites, {}, keeps_all=False, backward=survey.training)
+        batch = next((shape[0] for e in survey.entries for shape in e.shapes if shape), 1)
+        try:
+            check_room(backends.select("cpu"), needed, batch, is_first=False)
+        except DeviceError as error:
+            survey.problems.warn(f"{survey.origin}: {error}")
+
+
+def _oddities(survey: Survey, entry: Entry) -> Iterator[str]:
+    site, layer = entry.site, entry.definition
+    assert site
+    for node in entry.nodes:
+        if layer.type != "Deconvolution" and (window := getattr(node.op, "window", None)):
+            size = node.inputs[0].shape[2:]
+            axes = zip(size, *window, strict=True)
+            if any(dilation * (k - 1) + 1 > n + 2 * pad for n, k, _, pad, dilation in axes):
+                yield (
+                    f"the kernel {window.kernel} is larger than the padded input {size}, so part "
+                    "of it never sees anything; check the input's size"
+                )
+    if layer.type == "SoftmaxWithLoss" and _source(entry, 0).definition.type == "Softmax":
+        yield "it applies softmax again to a Softmax's output; give it the scores themselves"
+    norm = layer.batch_norm_param
+    if not survey.training and norm.HasField("use_global_stats") and not norm.use_global_stats:
+        yield (
+            "use_global_stats: false makes each result depend on the rest of its batch; remove "
+            "it to use the learned statistics"
+        )
+    for weight in site.weights if survey.weights else ():
+        if not np.isfinite(weight.data_cell.peek(weight.shape)).all():
+            yield f"{survey.weights} holds NaN or infinity for it; use an earlier snapshot"
+
+
+def _source(entry: Entry, bottom: int) -> Entry:
+    source = entry.sources[bottom]
+    assert source
+    return source[0]
+
+
+def _check_data(survey: Survey, entry: Entry) -> None:
+    """Reads the first records, which also shows those that are damaged or of another size."""
+    site = entry.site
+    if not site or not isinstance(layer := site.layer, SourceLayer):
+        return
+    count = -(-min(layer.record_count, RECORDS_READ) // layer.batch_size)
+    # Of these types, the second result of the host call is the second top.
+    is_labelled = layer.definition.type in ("Data", "ImageData", "HDF5Data") and len(site.tops) > 1
+    batches = [
+        np.array(layer.call_host([])[is_labelled]) for _ in range(count if is_labelled else 1)
+    ]
+    classifiers = [
+        other
+        for other in survey.entries
+        if other.site
+        and other.definition.type in ("SoftmaxWithLoss", "Accuracy")
+        and other.sources[1] == (entry, 1)
+    ]
+    if not (is_labelled and classifiers):
+        return
+    for classifier in classifiers:
+        _check_labels(survey, classifier, np.concatenate(batches))
+    alike = sum(batch.min() == batch.max() for batch in batches)
+    if survey.training and layer.batch_size >= 8 and alike > len(batches) / 2:
+        survey.problems.warn(
+            f"{site.place}: {alike} of its first {len(batches)} batches hold one class each, so "
+            "training will go badly. Give convert_imageset --shuffle, or set shuffle: true",
+            entry.index,
+        )
+
+
+def _check_labels(survey: Survey, entry: Entry, labels: NDArray[np.float32]) -> None:
+    site, layer = entry.site, entry.definition
+    assert site
+    settings = layer.accuracy_param if layer.type == "Accuracy" else layer.loss_param
+    axis = (settings if layer.type == "Accuracy" else layer.softmax_param).axis
+    classes = site.bottoms[0].shape[axis]
+    if settings.HasField("ignore_label"):
+        labels = labels[labels != settings.ignore_label]
+    if labels.size and not (labels.min() > -1 and labels.max() < classes):
+        survey.problems.fail(
+            f"{site.place}: the labels run from {labels.min():g} to {labels.max():g}, outside the "
+            f"valid range 0 to {classes - 1}; number the classes from 0, or raise num_output",
+            entry.index,
+        )

@@ -1,0 +1,186 @@
+"""One HTML page of a net. Users' text reaches it only as JSON, which the script shows as text."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from string import Template
+from typing import Any
+
+from rich.cells import cell_len
+
+from recaffe.backends.base import Timing
+from recaffe.formats.prototxt import to_text
+from recaffe.inspection.filters import filters_picture
+from recaffe.inspection.fusion import fused_groups
+from recaffe.inspection.layout import Point, lay_out
+from recaffe.inspection.survey import Entry, Survey
+from recaffe.inspection.wording import bytes_text, count_text, printable, shape_text, totals
+
+# In pixels. The script cuts short any text that outgrows its box.
+_ROW, _CHARACTER, _MARGINS, _NARROWEST, _WIDEST = 22, 7, 34, 150, 330
+_MOST_ROWS = 8
+
+_FAMILIES = {
+    "convolution": "Convolution Deconvolution DepthwiseConvolution ConvolutionDepthwise",
+    "dense": "InnerProduct Embed LSTM RNN",
+    "pooling": "Pooling SPP ROIPooling PSROIPooling Upsample Interp",
+    "norm": "BatchNorm BN Scale Bias LRN MVN Normalize",
+    "join": "Concat Eltwise Axpy Slice Split Crop",
+    "result": "Softmax Accuracy ArgMax",
+}
+_FAMILY_OF = {kind: family for family, kinds in _FAMILIES.items() for kind in kinds.split()}
+
+
+def render(survey: Survey, timings: Sequence[Timing] = (), device: str = "") -> str:
+    """`timings` are the launches of one forward on `device`."""
+    launched = [{origin.layer for origin in timing.origins} for timing in timings]
+    groups = [names for names in launched or fused_groups(survey) if len(names) > 1]
+    cards = _cards(survey.entries, groups)
+    card_of = {entry: number for number, card in enumerate(cards) for entry in card}
+    pairs = ((source[0], entry) for entry in survey.entries for source in entry.sources if source)
+    links = [(card_of[a], card_of[b]) for a, b in pairs if card_of[a] != card_of[b]]
+    arrows = list(dict.fromkeys(links))
+    layers = [_layer(survey, entry, groups, timings) for entry in survey.entries]
+    sizes = [_size([layers[entry.index] for entry in card]) for card in cards]
+    layout = lay_out(sizes, arrows)
+
+    facts = {"Phase": "TRAIN" if survey.training else "TEST", **totals(survey)}
+    if timings:
+        facts["Forward"] = f"{1000 * sum(timing.seconds for timing in timings):.3g} ms on {device}"
+    data = {
+        "name": printable(survey.name),
+        "facts": facts,
+        "problems": [problem._asdict() for problem in survey.problems],
+        "layers": layers,
+        "cards": [
+            {"layers": [entry.index for entry in card], "box": [*corner, *size]}
+            for card, corner, size in zip(cards, layout.corners, sizes, strict=True)
+        ],
+        "arrows": [
+            {"ends": ends, "route": route}
+            for ends, route in zip(arrows, layout.routes, strict=True)
+        ],
+        "size": layout.size,
+        "row": _ROW,
+    }
+    script = _asset("page.js")
+    return Template(_asset("page.html")).substitute(
+        style=_asset("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        # With no "<", nothing in the data can end its element.
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / name).read_text("utf-8")
+
+
+def _cards(entries: Sequence[Entry], groups: Iterable[set[str]]) -> list[list[Entry]]:
+    """Runs of layers in which each alone uses the one before, in place or in the same kernel."""
+    uses = Counter(source[0] for entry in entries for source in entry.sources if source)
+    partners = {(a, b) for names in groups for a in names for b in names}
+    cards: list[list[Entry]] = []
+    card_of: dict[Entry, list[Entry]] = {}
+    for entry in entries:
+        in_place = entry.definition.top[:1] == entry.definition.bottom[:1]
+        # The latest first: an earlier layer cannot wait for this one's other bottoms.
+        sources = sorted((source[0] for source in entry.sources if source), key=lambda e: -e.index)
+        joined = (
+            card_of[before]
+            for before in sources
+            if before.sources
+            and uses[before] == len(before.definition.top) == 1
+            and len(card_of[before]) < _MOST_ROWS
+            and (in_place or (before.name, entry.name) in partners)
+        )
+        if (card := next(joined, None)) is None:
+            cards.append(card := [])
+        card.append(entry)
+        card_of[entry] = card
+    return cards
+
+
+def _size(layers: Sequence[dict[str, Any]]) -> Point:
+    rows = [f"{layer['name']} {layer['caption']}" for layer in layers]
+    longest = max(map(cell_len, [*rows, layers[-1]["result"] + " " * 9]))
+    return min(max(_CHARACTER * longest + _MARGINS, _NARROWEST), _WIDEST), _ROW * (len(rows) + 1)
+
+
+def _layer(
+    survey: Survey, entry: Entry, groups: Sequence[set[str]], timings: Sequence[Timing]
+) -> dict[str, Any]:
+    definition, site = copy.deepcopy(entry.definition), entry.site
+    tops = [shape_text(shape) for shape in entry.shapes] or ["?"] * len(definition.top)
+    bottoms = [
+        {
+            "name": printable(name),
+            "layer": source and source[0].index,
+            "shape": shape_text(source[0].shapes[source[1]]) if source and source[0].site else "?",
+        }
+        for name, source in zip(definition.bottom, entry.sources, strict=True)
+    ]
+    facts = {}
+    if site and site.weights:
+        facts["Weights"] = ", ".join(shape_text(weight.shape) for weight in site.weights)
+        facts["Parameters"] = f"{entry.parameters:,}" if entry.parameters else "shared"
+    if entry.multiply_adds:
+        facts["Multiply-adds"] = count_text(entry.multiply_adds)
+    if entry.blob_bytes:
+        facts["Memory"] = bytes_text(entry.blob_bytes)
+    # A kernel's time counts for the first of its layers.
+    own = [timing for timing in timings if timing.origins and timing.origins[0].layer == entry.name]
+    if own:
+        facts["Kernels"] = ", ".join(dict.fromkeys(timing.kernel for timing in own))
+    fused = set().union(*(names for names in groups if entry.name in names)) - {entry.name}
+    layer = {
+        "name": printable(entry.name),
+        "type": printable(definition.type),
+        "caption": printable(_caption(entry)),
+        "family": _family(entry),
+        "bottoms": bottoms,
+        "tops": [
+            {"name": printable(name), "shape": shape}
+            for name, shape in zip(definition.top, tops, strict=False)
+        ],
+        "result": ", ".join(tops),
+        "facts": facts,
+        "fusedWith": [other.index for other in survey.entries if other.name in fused],
+        "milliseconds": 1000 * sum(timing.seconds for timing in own),
+        "filters": filters_picture(entry) if survey.weights else None,
+    }
+    for shown_elsewhere in ("name", "type", "bottom", "top", "blobs"):
+        definition.ClearField(shown_elsewhere)
+    return layer | {"settings": to_text(definition)}
+
+
+def _caption(entry: Entry) -> str:
+    kind, pooling = entry.definition.type, entry.definition.pooling_param
+    if kind == "Pooling":
+        kind = f"{pooling.PoolMethod.Name(pooling.pool).capitalize()}Pool"
+        if pooling.global_pooling:
+            return f"{kind} global"
+    kind = {"Convolution": "Conv", "Deconvolution": "Deconv"}.get(kind, kind)
+    windows = [node.op.window for node in entry.nodes if hasattr(node.op, "window")]
+    if len(windows) != 1:
+        return str(kind)
+    stride = (
+        ""
+        if max(windows[0].stride) == 1
+        else f"/{shape_text((*dict.fromkeys(windows[0].stride),))}"
+    )
+    return f"{kind} {shape_text(windows[0].kernel)}{stride}"
+
+
+def _family(entry: Entry) -> str:
+    kind = entry.definition.type
+    if not entry.sources:
+        return "data"
+    return "result" if "Loss" in kind or "Detection" in kind else _FAMILY_OF.get(kind, "other")

@@ -1,0 +1,182 @@
+"""A net's layers with their shapes and costs, as far as they can be worked out.
+
+Unlike building a net, this goes on past a layer that fails, and skips only what depends on it.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from recaffe import backends
+from recaffe.errors import FileError
+from recaffe.formats.files import PathLike
+from recaffe.formats.prototxt import read_net
+from recaffe.formats.schema import Message, pb
+from recaffe.formats.weights import read_weights
+from recaffe.graph.cost import flops
+from recaffe.graph.ops import Shape
+from recaffe.graph.tensor import Node
+from recaffe.inspection.inputs import Shapes, as_input, likely_shapes, resize_inputs
+from recaffe.inspection.problems import Problems
+from recaffe.layers import layer_class
+from recaffe.layers.base import BlobLayer, Context
+from recaffe.net.build import Builder
+from recaffe.net.cell import Cell
+from recaffe.net.loading import load_layers
+from recaffe.net.site import Site, errors_at
+from recaffe.net.trace import Trace
+from recaffe.net.wiring import insert_splits, select_layers
+
+
+@dataclass(eq=False)
+class Entry:
+    """One layer, as the user wrote it."""
+
+    index: int
+    definition: Message
+    # For each bottom, the layer and the top that it comes from.
+    sources: list[tuple[Entry, int] | None]
+    # The rest is known only if the layer could be set up.
+    site: Site | None = None
+    shapes: list[Shape] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    # What it adds to the net: shared weights and work in place count once.
+    parameters: int = 0
+    blob_bytes: int = 0
+
+    @property
+    def name(self) -> str:
+        return str(self.definition.name)
+
+    @property
+    def multiply_adds(self) -> int:
+        return sum(
+            flops(node.op, [x.shape for x in node.inputs], node.outputs[0].shape) // 2
+            for node in self.nodes
+        )
+
+
+class Survey:
+    """By default the phase is TRAIN for a definition that has a loss, and otherwise TEST."""
+
+    def __init__(
+        self,
+        model: PathLike,
+        weights: PathLike | None = None,
+        *,
+        phase: int | None = None,
+        level: int | None = None,
+        stages: Sequence[str] = (),
+        shapes: Shapes | None = None,
+    ) -> None:
+        self.origin, self.weights, self.problems = str(model), weights, Problems()
+        self.definition = definition = read_net(model)
+        state = definition.state
+        if phase is not None:
+            state.phase = phase
+        elif not state.HasField("phase"):
+            state.phase = pb.TRAIN if any(map(_is_loss, definition.layer)) else pb.TEST
+        state.level = state.level if level is None else level
+        state.stage.extend(stages)
+        self.name: str = definition.name or Path(model).stem
+        self.training: bool = state.phase == pb.TRAIN
+
+        with errors_at(self.origin):
+            layers = select_layers(definition.layer, state)
+        self.entries = _connect(copy.deepcopy(layers))
+        resize_inputs(layers, shapes or {}, self.origin)
+        context = Context(self.training, np.random.SeedSequence(0), Path(model).parent)
+        self._builder = Builder(self.origin, context, backends.select("reference"))
+        self.sites = self._builder.sites
+        self._set_up(layers)
+        self._measure()
+        if weights:
+            stored = read_weights(weights)
+            with self.problems.gathering():
+                load_layers(self.sites, stored, str(weights))
+
+    @property
+    def is_complete(self) -> bool:
+        return all(entry.site for entry in self.entries)
+
+    def new_trace(self) -> Trace:
+        return Trace(self._builder.random_key, {})
+
+    def _set_up(self, layers: list[Message]) -> None:
+        """Leaves `self.definition` with the stand-ins that were needed."""
+        copies = copy.deepcopy(layers)
+        places = {id(layer): index for index, layer in enumerate(copies)}
+        unknown: set[str] = set()
+        for layer in insert_splits(copies):
+            index, count = places.get(id(layer)), len(self.sites)
+            if not layer.HasField("phase"):
+                layer.phase = self.definition.state.phase
+            with self.problems.gathering(index):
+                if not unknown.isdisjoint(layer.bottom):
+                    with errors_at(f"{self.origin}: layer {layer.name!r} ({layer.type})"):
+                        layer_class(layer.type)
+                elif stand_in := self._add(layer, index):
+                    layers[places[id(layer)]].CopyFrom(stand_in)
+            if len(self.sites) == count:
+                unknown.update(layer.top)
+            elif index is not None:
+                self.entries[index].site = self.sites[-1]
+                self.entries[index].shapes = [top.shape for top in self.sites[-1].tops]
+
+    def _add(self, layer: Message, index: int | None) -> Message | None:
+        """Returns what stands in for the layer, if its files are missing."""
+        try:
+            self._builder.add_all([layer])
+        except FileError as error:
+            if layer.bottom or not layer.top:
+                raise
+            if not (shapes := likely_shapes(layer)):
+                self.problems.warn(f"{error} To go on without it, give --shape N,C,H,W.", index)
+                return None
+            guess = f"Going on with {shapes[0]}; --shape gives another."
+            self.problems.warn(f"{error} {guess}", index)
+            for name in layer.top:
+                self._builder.blobs.pop(name, None)
+            stand_in = as_input(layer, shapes)
+            self._builder.add_all([stand_in])
+            return stand_in
+        return None
+
+    def _measure(self) -> None:
+        counted: set[Cell] = set()
+        for entry in self.entries:
+            if not (site := entry.site):
+                continue
+            weights = {w.data_cell: w.count for w in site.weights if w.data_cell not in counted}
+            entry.parameters = sum(weights.values())
+            counted.update(weights)
+            for top, shape in zip(site.tops, entry.shapes, strict=True):
+                if top not in site.bottoms and not site.aliases_bottom:
+                    entry.blob_bytes += 4 * math.prod(shape)
+            if not isinstance(site.layer, BlobLayer):
+                trace = self.new_trace()
+                # A later layer in place may have given the blob another shape.
+                for blob, source in zip(site.bottoms, entry.sources, strict=True):
+                    assert source
+                    trace.data[blob] = trace.graph.input(source[0].shapes[source[1]])
+                trace.forward(site)
+                entry.nodes = trace.graph.nodes
+
+
+def _is_loss(layer: Message) -> bool:
+    return "Loss" in layer.type or any(layer.loss_weight)
+
+
+def _connect(layers: Sequence[Message]) -> list[Entry]:
+    writers: dict[str, tuple[Entry, int]] = {}
+    entries = []
+    for index, layer in enumerate(layers):
+        entries.append(Entry(index, layer, [writers.get(name) for name in layer.bottom]))
+        writers.update({name: (entries[-1], top) for top, name in enumerate(layer.top)})
+    return entries
