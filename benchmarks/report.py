@@ -16,6 +16,7 @@ class Table:
     title: str
     columns: list[str]
     rows: dict[str, Row] = field(default_factory=dict)
+    digits: int = 3
 
     def with_summary(self) -> Table:
         """Adds the geometric mean and the lowest of each column that has no gap."""
@@ -32,15 +33,17 @@ class Table:
     def markdown(self) -> str:
         lines = [["", *self.columns], ["---", *["---:"] * len(self.columns)]]
         for name, row in self.rows.items():
-            lines.append([name, *(_figure(row.get(column)) for column in self.columns)])
+            lines.append(
+                [name, *(_figure(row.get(column), self.digits) for column in self.columns)]
+            )
         return f"### {self.title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _figure(value: float | None) -> str:
-    """At least three significant digits, and no exponent."""
+def _figure(value: float | None, digits: int) -> str:
+    """At least so many significant digits, and no exponent."""
     if value is None:
         return "-"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(value))) if value else 0}f}"
+    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(value))) if value else 0}f}"
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:

@@ -146,8 +146,6 @@ def memory(bench: Bench) -> Iterator[Table]:
     cases = {
         "ResNet-50 inference, batch 32": (Job("resnet50", False, 32), [CAFFE]),
         "ResNet-50 training, batch 32": (Job("resnet50", True, 32), pytorch_layouts()),
-        "volume3d inference, 448 cubed": (Job("volume3d", False, 1, 448), []),
-        "volume3d training, 256 cubed": (Job("volume3d", True, 1, 256), []),
     }
     rows: dict[str, Row] = defaultdict(dict)
     for row, (job, peers) in cases.items():
