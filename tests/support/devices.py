@@ -3,8 +3,6 @@
 `pytest --device cuda:0` chooses others. A new back end adds its name to DEVICES.
 """
 
-from pathlib import Path
-
 import pytest
 
 from recaffe import backends
@@ -25,7 +23,3 @@ def open_or_skip(name, config):
         if ":" not in name or config.getoption("--device"):
             raise
         pytest.skip(str(error))
-    except (ImportError, AttributeError):
-        if name != "cpu" or (Path(backends.__file__).parent / "cpu/__init__.py").exists():
-            raise
-        pytest.skip("there is no cpu back end")
