@@ -1,8 +1,9 @@
 """What becomes of each field that additions.proto adds to one of BVLC's messages.
 
 Every such field is in exactly one of three tables. To support one, implement it and move its name
-from UNSUPPORTED to IMPLEMENTED. A fork layer's own `x_param` needs no entry, since it stands or
-falls with the layer's type; UNSUPPORTED may still name fields inside it.
+from UNSUPPORTED to IMPLEMENTED; or, for some types of layer only, list it in their `fork_fields`.
+A fork layer's own `x_param` needs no entry, since it stands or falls with the layer's type;
+UNSUPPORTED may still name fields inside it.
 """
 
 from collections.abc import Iterator

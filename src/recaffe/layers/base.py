@@ -84,6 +84,8 @@ class Layer(ABC):
     differentiable_bottoms: ClassVar[int] = MANY
     # Whether the tops are the first bottom's data under another name or shape.
     shares_data: ClassVar[bool] = False
+    # Those of the fields that formats/extensions.py refuses which this layer implements.
+    fork_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, definition: Message, context: Context) -> None:
         self.definition = definition
@@ -115,6 +117,8 @@ class HostLayer(Layer):
 
     # The bottoms that the call reads. Reading any ends a segment of the plan.
     host_bottoms: Sequence[int] = ()
+    # Whether a top changes shape on most calls. Later layers then get a segment of their own.
+    shapes_vary: ClassVar[bool] = False
 
     @abstractmethod
     def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:

@@ -6,18 +6,23 @@ import math
 from collections.abc import Sequence
 
 from recaffe.errors import DefinitionError, ShapeError
+from recaffe.formats.schema import Message
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import MANY, Call, Layer, Tops, Weight, canonical_axis, register
+from recaffe.layers.fused import CONVOLUTION_FIELDS, Epilogue, quantized
 from recaffe.layers.window import patches, per_axis
 
 
 class Windowed(Layer):
     """A layer that slides the window of `convolution_param` over the axes after `axis`."""
 
+    def read_settings(self, shape: Shape) -> Message:
+        return self.definition.convolution_param
+
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
-        settings = self.definition.convolution_param
+        self.settings = settings = self.read_settings(shapes[0])
         self.axis = canonical_axis(settings.axis, shapes[0])
         rank = len(shapes[0]) - self.axis - 1
         self.window = Window(
@@ -60,12 +65,16 @@ class Convolution(Windowed):
     """
 
     bottom_count = top_count = (1, MANY)
+    fork_fields = CONVOLUTION_FIELDS
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
-        settings = self.definition.convolution_param
-        if len(self.definition.top) != len(shapes):
-            raise DefinitionError("there must be one top for each bottom")
         super().setup(shapes)
+        settings, tops = self.settings, len(self.definition.top)
+        self._epilogue = Epilogue(settings)
+        if self._epilogue.adds and (len(shapes), tops) != (2, 1):
+            raise DefinitionError("a fused sum takes a second bottom to add, and has one top")
+        if not self._epilogue.adds and tops != len(shapes):
+            raise DefinitionError("there must be one top for each bottom")
         self.channels, self.outputs = shapes[0][self.axis], settings.num_output
         self.groups = settings.group
         if not self.outputs or not self.channels:
@@ -78,7 +87,7 @@ class Convolution(Windowed):
         weights = [Weight((*self.weight_channels(), *self.window.kernel), settings.weight_filler)]
         if settings.bias_term:
             weights.append(Weight((self.outputs,), settings.bias_filler))
-        return weights
+        return weights + self._epilogue.weights(self.outputs)
 
     def weight_channels(self) -> Shape:
         return self.outputs, self.channels // self.groups
@@ -87,7 +96,13 @@ class Convolution(Windowed):
         return fn.convolution(x, weights, window, self.groups, size)
 
     def forward(self, call: Call) -> Tops:
-        return [self._top(x, call.weights) for x in call.bottoms]
+        definition, tops = self.definition, []
+        kernels = quantized(call.weights[0], definition, "params")
+        for x in call.bottoms[: len(definition.top)]:
+            y = self._top(quantized(x, definition, "layer_in"), [kernels, *call.weights[1:]])
+            y = self._epilogue(y, self.axis, call.bottoms[-1], call.weights[-1])
+            tops.append(quantized(y, definition, "layer_out"))
+        return tops
 
     def _top(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
         axis, window, size = self.axis, self.window, self.output_sizes(x.shape)
@@ -103,7 +118,7 @@ class Convolution(Windowed):
         else:
             point = Window((1,), (1,), (0,), (1,))
             y = self.convolve(x, weights[0].reshape((*weights[0].shape, 1)), point, (1,))
-        if len(weights) > 1:
+        if self.settings.bias_term:
             y = y + weights[1].reshape((self.outputs,) + (1,) * (y.ndim - 2))
         return y.reshape((*batch, self.outputs, *size))
 
@@ -114,6 +129,8 @@ class Deconvolution(Convolution):
 
     out = stride * (in - 1) + extent - 2 * pad.
     """
+
+    fork_fields = ()
 
     def weight_channels(self) -> Shape:
         return self.channels, self.outputs // self.groups

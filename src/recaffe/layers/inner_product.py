@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from recaffe.errors import DefinitionError, ShapeError
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import Call, Layer, Tops, Weight, canonical_axis, register
+from recaffe.layers.fused import quantized
+from recaffe.layers.neuron import leaky_relu
 
 
 @register("InnerProduct")
@@ -16,6 +18,12 @@ class InnerProduct(Layer):
 
     W is (num_output, K), or (K, num_output) with `transpose`.
     """
+
+    fork_fields = (
+        "quantization_param",
+        "inner_product_param.relu",
+        "inner_product_param.negative_slope",
+    )
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
         settings = self.definition.inner_product_param
@@ -30,7 +38,8 @@ class InnerProduct(Layer):
 
     def forward(self, call: Call) -> Tops:
         settings = self.definition.inner_product_param
-        (x,), matrix = call.bottoms, call.weights[0]
+        x = quantized(call.bottoms[0], self.definition, "layer_in")
+        matrix = quantized(call.weights[0], self.definition, "params", int(settings.transpose))
         axis = canonical_axis(settings.axis, x.shape)
         batch, inputs = x.shape[:axis], math.prod(x.shape[axis:])
         if inputs != self._inputs:
@@ -42,4 +51,6 @@ class InnerProduct(Layer):
         y = rows @ (matrix if settings.transpose else matrix.transpose())
         if settings.bias_term:
             y = y + call.weights[1]
-        return y.reshape((*batch, settings.num_output))
+        if settings.relu:
+            y = leaky_relu(y, settings.negative_slope)
+        return quantized(y, self.definition, "layer_out").reshape((*batch, settings.num_output))

@@ -51,11 +51,19 @@ def class_labels(
     return Labels(fn.equal(fn.positions(scores, axis), labels), counted)
 
 
+def normalization_mode(settings: Message, default: int) -> int:
+    if settings.HasField("normalization"):
+        return int(settings.normalization)
+    if settings.HasField("normalize"):
+        return int(settings.VALID if settings.normalize else settings.BATCH_SIZE)
+    return default
+
+
 def loss_divisor(settings: Message, default: int, counted: Tensor, batch: int) -> Operand:
     """What a LossParameter divides the summed loss by."""
-    mode = settings.normalization if settings.HasField("normalization") else default
-    if settings.HasField("normalize") and not settings.HasField("normalization"):
-        mode = settings.VALID if settings.normalize else settings.BATCH_SIZE
+    mode = normalization_mode(settings, default)
+    if mode == settings.PRE_FIXED:
+        return max(float(settings.pre_fixed_normalizer), 1)
     if mode == settings.VALID and settings.HasField("ignore_label"):
         return fn.maximum(counted.sum().reshape(()), 1)
     return max({settings.BATCH_SIZE: batch, settings.NONE: 1}.get(mode, counted.size), 1)

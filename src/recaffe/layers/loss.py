@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
 from recaffe.errors import ShapeError
 from recaffe.graph import functions as fn
@@ -21,6 +22,10 @@ class Loss(Layer):
     bottom_count = (2, 2)
     loss_weight = 1.0
     differentiable_bottoms = 1
+    fork_fields: ClassVar[tuple[str, ...]] = (
+        "loss_param.normalization: PRE_FIXED",
+        "loss_param.pre_fixed_normalizer",
+    )
 
 
 def total(terms: Tensor) -> Tensor:

@@ -21,23 +21,31 @@ class Neuron(Layer):
         return self.activate(call.bottoms[0])
 
 
+def leaky_relu(x: Tensor, slope: float) -> Tensor:
+    if slope == 0:
+        return fn.relu(x)
+    y = fn.where(x > 0, x, x * slope)
+    # A positive slope keeps the sign, so the gradient can do without x.
+    witness = y if slope > 0 else x
+    return fn.with_gradient(y, [x], lambda g: [fn.where(witness > 0, g, g * slope)])
+
+
 @register("ReLU")
 class ReLU(Neuron):
     """y = x if x > 0, else negative_slope * x."""
 
     def activate(self, x: Tensor) -> Tensor:
-        slope = self.definition.relu_param.negative_slope
-        if slope == 0:
-            return fn.relu(x)
-        y = fn.where(x > 0, x, x * slope)
-        # A positive slope keeps the sign, so the gradient can do without x.
-        witness = y if slope > 0 else x
-        return fn.with_gradient(y, [x], lambda g: [fn.where(witness > 0, g, g * slope)])
+        return leaky_relu(x, self.definition.relu_param.negative_slope)
 
 
 @register("Dropout")
 class Dropout(Layer):
-    """In training, y = x / (1 - dropout_ratio), or 0 with that probability. Otherwise y = x."""
+    """In training, y = x / (1 - dropout_ratio), or 0 with that probability. Otherwise y = x.
+
+    `scale_train: false` scales when testing instead; `sample_weights_test` always drops.
+    """
+
+    fork_fields = ("dropout_param.scale_train", "dropout_param.sample_weights_test")
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
         self._ratio: float = self.definition.dropout_param.dropout_ratio
@@ -46,10 +54,11 @@ class Dropout(Layer):
         return ()
 
     def forward(self, call: Call) -> Tops:
-        (x,) = call.bottoms
-        if not self.context.training:
-            return x
-        return x * (call.uniform(x.shape) >= self._ratio) * (1 / (1 - self._ratio))
+        settings, (x,) = self.definition.dropout_param, call.bottoms
+        if not self.context.training and not settings.sample_weights_test:
+            return x if settings.scale_train else x * (1 - self._ratio)
+        kept = x * (call.uniform(x.shape) >= self._ratio)
+        return kept * (1 / (1 - self._ratio)) if settings.scale_train else kept
 
 
 @register("PReLU")
@@ -72,13 +81,16 @@ class PReLU(Layer):
 
 @register("ELU")
 class ELU(Neuron):
-    """y = x if x > 0, else alpha * (exp(x) - 1)."""
+    """y = x if x > 0, else alpha * (exp(x) - 1). NVCaffe's `lambda` multiplies it."""
+
+    fork_fields = ("elu_param.lambda",)
 
     def activate(self, x: Tensor) -> Tensor:
         alpha = self.definition.elu_param.alpha
         y = fn.where(x > 0, x, (fn.exp(fn.minimum(x, 0)) - 1) * alpha)
         witness = y if alpha >= 0 else x
-        return fn.with_gradient(y, [x], lambda g: [fn.where(witness > 0, g, g * (y + alpha))])
+        unit = fn.with_gradient(y, [x], lambda g: [fn.where(witness > 0, g, g * (y + alpha))])
+        return unit * float(getattr(self.definition.elu_param, "lambda"))
 
 
 @register("Sigmoid")

@@ -10,6 +10,8 @@ from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import Tensor, replaced
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
+from recaffe.layers.pooling import pooled_size
+from recaffe.layers.window import per_axis
 
 
 def standardize(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,31 +47,65 @@ class BatchNorm(Layer):
 
     The weights are decaying sums of the means, of the unbiased variances, and of 1. With
     `use_global_stats`, the default outside training, the first two over the third are used.
+
+    NVCaffe's has five weights: moving averages of the mean and variance, 1, a scale and a bias.
     """
 
+    fork_fields = tuple(
+        f"batch_norm_param.{name}"
+        for name in ("scale_bias", "scale_filler", "bias_filler", "filler", "relu", "fused_relu")
+    )
+
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
-        self.channels = (*shapes[0], 1, 1)[1]
-        return [Weight((size,), learned=False) for size in (self.channels, self.channels, 1)]
+        settings, self.channels = self.definition.batch_norm_param, (*shapes[0], 1, 1)[1]
+        weights = [Weight((size,), learned=False) for size in (self.channels, self.channels, 1)]
+        if settings.HasField("filler"):
+            # Intel Caffe starts the next Scale layer with these, where it merges the two.
+            fillers = settings.filler, settings.bias_filler
+            if [(f.type, f.value) for f in fillers] != [("constant", 1), ("constant", 0)]:
+                raise DefinitionError("move filler and bias_filler to the Scale layer after it")
+        elif settings.scale_bias or any(map(settings.HasField, ("scale_filler", "bias_filler"))):
+            for spec in self.definition.param[:3]:
+                spec.lr_mult = 0
+            scale = settings.scale_filler if settings.HasField("scale_filler") else 1.0
+            weights[2] = Weight((1,), 1.0, learned=False)
+            weights += [
+                Weight((self.channels,), filler) for filler in (scale, settings.bias_filler)
+            ]
+        return weights
 
     def forward(self, call: Call) -> Tops:
+        settings, y = self.definition.batch_norm_param, self._standardized(call)
+        if len(call.weights) == 5:
+            scale, bias = (w.reshape(w.shape + (1,) * (y.ndim - 2)) for w in call.weights[3:])
+            y = y * scale + bias
+        return fn.relu(y) if settings.relu or settings.fused_relu else y
+
+    def _standardized(self, call: Call) -> Tensor:
         settings, (x,) = self.definition.batch_norm_param, call.bottoms
         if (*x.shape, 1, 1)[1] != self.channels:
             raise ShapeError(
                 f"the bottom is {x.shape}, but was set up with {self.channels} channels"
             )
         means, variances, count = map(fn.stop_gradient, call.weights[:3])
-        stored = not self.context.training
-        if settings.HasField("use_global_stats"):
+        stored, averaged = not self.context.training, len(call.weights) == 5
+        eps: float = max(settings.eps, 1e-5) if averaged else settings.eps
+        if settings.HasField("use_global_stats") and not averaged:
             stored = settings.use_global_stats
         if stored:
             shape = (self.channels,) + (1,) * (x.ndim - 2)
-            factor = fn.where(fn.equal(count, 0), 0, 1 / count)
-            scale = (variances * factor + float(settings.eps)) ** -0.5
+            factor = 1 if averaged else fn.where(fn.equal(count, 0), 0, 1 / count)
+            scale = (variances * factor + eps) ** -0.5
             return (x - (means * factor).reshape(shape)) * scale.reshape(shape)
 
         axes = [axis for axis in range(x.ndim) if axis != 1]
-        y, mean, variance = standardize(x, axes, settings.eps)
+        y, mean, variance = standardize(x, axes, eps)
         samples, decay = x.size // max(self.channels, 1), settings.moving_average_fraction
+        if averaged:
+            kept = (variances.max() > 0) * decay  # The first batch has no past to average with.
+            for index, (old, new) in enumerate([(means, mean), (variances, variance + eps)]):
+                call.update_weight(index, old * kept + new.reshape(old.shape) * (1 - kept))
+            return y
         unbias = samples / (samples - 1) if samples > 1 else 1
         call.update_weight(0, means * decay + mean.reshape(means.shape))
         call.update_weight(1, variances * decay + variance.reshape(means.shape) * unbias)
@@ -98,8 +134,10 @@ class MVN(Layer):
 class LRN(Layer):
     """y = x * (k + alpha * mean(x^2))^-beta, over local_size channels or a square within one.
 
-    Within a channel, k is taken as 1.
+    Within a channel, k is taken as 1. clCaffe's FUSED_POOL_MAX pools the result.
     """
+
+    fork_fields = ("lrn_param.fuse_type", "lrn_param.pooling_param")
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
         settings = self.definition.lrn_param
@@ -139,4 +177,12 @@ class LRN(Layer):
             return [g * factor() - x * spread * (2 * alpha * settings.beta)]
 
         y = x * factor()
-        return fn.with_gradient(y, [x], rule)
+        top = fn.with_gradient(y, [x], rule)
+        if settings.fuse_type == settings.UNFUSED:
+            return top
+        pooling, rank = settings.pooling_param, x.ndim - 2
+        if pooling.pool != pooling.MAX or any(per_axis(pooling, "pad", rank, 0)):
+            raise DefinitionError("a fused pooling_param must be MAX, without pad")
+        kernel = per_axis(pooling, "kernel_size", rank, None)
+        window = Window(kernel, per_axis(pooling, "stride", rank, 1), (0,) * rank, (1,) * rank)
+        return fn.max_pool(top, window, pooled_size(x.shape[2:], window))[0]

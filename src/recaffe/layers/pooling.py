@@ -35,14 +35,15 @@ def pooled_size(spatial: Shape, window: Window, round_up: bool = True) -> Shape:
     return tuple(sizes)
 
 
-def average_pool(x: Tensor, window: Window, size: Shape) -> Tensor:
+def average_pool(x: Tensor, window: Window, size: Shape, count_padding: bool = True) -> Tensor:
     """The divisor counts padding, but not what overhangs it. An empty window gives 0."""
     if window.kernel == x.shape[2:] and not any(window.pad):
         return x.sum(range(2, x.ndim)) * (1 / math.prod(window.kernel))
-    lengths = [
-        np.clip(n + 2 * pad - np.arange(count) * stride, 1, kernel)
-        for n, count, kernel, stride, pad, _ in zip(x.shape[2:], size, *window, strict=True)
-    ]
+    lengths = []
+    for n, count, kernel, stride, pad, _ in zip(x.shape[2:], size, *window, strict=True):
+        starts, margin = np.arange(count) * stride - pad, pad * count_padding
+        ends = np.minimum(starts + kernel, n + margin)
+        lengths.append(np.maximum(ends - np.maximum(starts, -margin), 1))
     areas = functools.reduce(np.multiply.outer, lengths)
     total = fn.sum_pool(x, window, size)
     if areas.min() == areas.max():
@@ -87,6 +88,10 @@ class Pooling(Layer):
     """
 
     top_count = (1, 2)
+    fork_fields = tuple(
+        f"pooling_param.{name}"
+        for name in ("kernel_size_3d", "stride_3d", "pad_3d", "avg_include_pad")
+    )
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
         settings = self.definition.pooling_param
@@ -96,9 +101,14 @@ class Pooling(Layer):
 
     def window(self, shape: Shape) -> Window:
         settings, rank = self.definition.pooling_param, len(_spatial(shape))
-        stride, pad = per_axis(settings, "stride", rank, 1), per_axis(settings, "pad", rank, 0)
+
+        def read(field: str, default: int | None) -> Shape:
+            intel = f"{field}_3d"
+            return per_axis(settings, intel if getattr(settings, intel) else field, rank, default)
+
+        stride, pad = read("stride", 1), read("pad", 0)
         if not settings.global_pooling:
-            kernel = per_axis(settings, "kernel_size", rank, None)
+            kernel = read("kernel_size", None)
         elif settings.kernel_size or settings.kernel_h or any(pad) or max(stride) > 1:
             raise DefinitionError("global_pooling takes no kernel size, stride or pad")
         else:
@@ -114,6 +124,8 @@ class Pooling(Layer):
         if settings.HasField("ceil_mode"):
             round_up = settings.ceil_mode
         size = pooled_size(x.shape[2:], window, round_up)
+        if settings.pool == settings.AVE:
+            return average_pool(x, window, size, settings.avg_include_pad)
         if len(self.definition.top) == 1:
             return _pool(call, settings.pool, window, size, self.context.training)
         y, taps = fn.max_pool(x, window, size)

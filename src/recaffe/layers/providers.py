@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import sys
 from pathlib import Path
@@ -13,9 +14,12 @@ from recaffe.errors import DefinitionError
 from recaffe.formats.schema import Message
 from recaffe.layers import layer_class, layer_types
 from recaffe.layers.base import Layer
+from recaffe.layers.detection.proposals import PythonProposal
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
+
+log = logging.getLogger(__name__)
 
 
 def entry_points() -> EntryPoints:
@@ -35,6 +39,13 @@ def class_of(definition: Message, folder: Path | None) -> type[Layer]:
             for entry in entry_points().select(name=kind):
                 entry.load()
     found = layer_class(kind)
+    settings = definition.python_param
+    if (kind, settings.module, settings.layer) == ("Python", "rpn.proposal_layer", "ProposalLayer"):
+        try:
+            import_beside(settings.module, folder)
+        except (DefinitionError, ImportError, SyntaxError) as error:
+            log.warning("Using the built-in proposal layer, since importing failed: %s.", error)
+            found = PythonProposal
     if definition.HasField("custom_param"):
         from recaffe.layers.custom import Custom
 

@@ -12,13 +12,13 @@ from recaffe.formats.blobs import read_blob
 from recaffe.formats.files import locate
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape
-from recaffe.graph.tensor import Tensor
+from recaffe.graph.tensor import Operand, Tensor
 from recaffe.layers.base import Call, Layer, Tops, Weight, canonical_axis, register
 from recaffe.layers.labels import class_labels, loss_divisor
 from recaffe.layers.loss import LEAST_PROBABILITY, Loss, total
 
 # Caffe floors the probability at FLT_MIN.
-_LARGEST_TERM = -math.log(np.finfo(np.float32).tiny)
+LARGEST_TERM = -math.log(np.finfo(np.float32).tiny)
 
 
 @register("Softmax")
@@ -32,9 +32,26 @@ class Softmax(Layer):
 
 @register("SoftmaxWithLoss")
 class SoftmaxWithLoss(Loss):
-    """loss = -sum(log(softmax(scores)[label])) / divisor. A second top gives the softmax."""
+    """loss = -sum(log(softmax(scores)[label])) / divisor. A second top gives the softmax.
+
+    With SegNet's `weight_by_label_freqs`, each term is multiplied by its `class_weighting`.
+    """
 
     top_count = (1, 2)
+    fork_fields = (
+        *Loss.fork_fields,
+        "loss_param.weight_by_label_freqs",
+        "loss_param.class_weighting",
+    )
+
+    def _importance(self, chosen: Tensor, axis: int) -> Operand:
+        settings, classes = self.definition.loss_param, chosen.shape[axis]
+        if not settings.weight_by_label_freqs:
+            return 1
+        if len(settings.class_weighting) != classes:
+            raise DefinitionError(f"give one class_weighting for each of the {classes} classes")
+        table = np.reshape(settings.class_weighting, (classes,) + (1,) * (chosen.ndim - axis - 1))
+        return (chosen * chosen.graph.constant(table)).sum([axis])
 
     def forward(self, call: Call) -> Tops:
         settings, scores = self.definition.loss_param, call.bottoms[0]
@@ -46,11 +63,12 @@ class SoftmaxWithLoss(Loss):
         powers = fn.exp(shifted)
         norm = powers.sum([axis])
         probabilities = powers / norm
-        terms = fn.minimum(fn.log(norm) - fn.where(chosen, shifted, 0).sum([axis]), _LARGEST_TERM)
-        loss = total(fn.where(counted, terms, 0)) / divisor
+        terms = fn.minimum(fn.log(norm) - fn.where(chosen, shifted, 0).sum([axis]), LARGEST_TERM)
+        importance = self._importance(chosen, axis)
+        loss = total(fn.where(counted, terms * importance, 0)) / divisor
 
         def rule(g: Tensor) -> list[Tensor]:
-            return [fn.where(counted, (probabilities - chosen) * (g / divisor), 0)]
+            return [fn.where(counted, (probabilities - chosen) * (g / divisor * importance), 0)]
 
         tops = [fn.with_gradient(loss, [scores], rule), fn.stop_gradient(probabilities)]
         return tops[: max(len(self.definition.top), 1)]

@@ -17,9 +17,9 @@ from recaffe.formats.extensions import unsupported_fields
 from recaffe.formats.schema import Message, pb
 from recaffe.formats.weights import StoredBlob, StoredLayer
 from recaffe.graph.ops import Shape
-from recaffe.layers import layer_class
 from recaffe.layers.base import MANY, BlobLayer, Context, HostLayer, Layer, Weight
 from recaffe.layers.fillers import check_filler, fill
+from recaffe.layers.providers import class_of
 from recaffe.net.blob import Blob, checked_shape
 from recaffe.net.cell import Cell
 from recaffe.net.loading import matched
@@ -61,8 +61,8 @@ class Builder:
         layer_seed, weight_seed = self._context.seed.spawn(2)
         training = definition.phase == pb.TRAIN
         context = dataclasses.replace(self._context, training=training, seed=layer_seed)
-        layer = layer_class(definition.type)(definition, context)
-        if refused := unsupported_fields(definition):
+        layer = class_of(definition, context.folder)(definition, context)
+        if refused := [f for f in unsupported_fields(definition) if f not in layer.fork_fields]:
             raise DefinitionError(
                 f"{', '.join(refused)} would change the result and is not supported; remove it "
                 "if the model does not depend on it"

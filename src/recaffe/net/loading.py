@@ -59,8 +59,9 @@ def matched(site: Site, layer: StoredLayer, origin: str) -> list[tuple[Blob, Sto
     for index, source in zip(positions, layer.blobs, strict=True):
         blob = site.weights[index]
         pairs.append((blob, source))
-        # The old four-axis form lines up with the last axis.
-        wanted = (1,) * (4 - len(blob.shape)) + blob.shape if source.legacy else blob.shape
+        # The old form, of four axes or C3D's five, lines up with the last axis.
+        missing = source.data.ndim - len(blob.shape) if source.legacy else 0
+        wanted = (1,) * missing + blob.shape
         if source.data.shape != wanted:
             raise ShapeError(
                 f"{origin}: weight {index} of layer {site.name!r} is {source.data.shape} in the "

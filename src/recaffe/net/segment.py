@@ -36,10 +36,14 @@ def cut(sites: Sequence[Site]) -> list[Segment]:
     for site in sites:
         layer = site.layer
         needs_values = isinstance(layer, HostLayer) and layer.host_bottoms
-        if not runs or needs_values or any(_on_blobs(s) for s in (site, runs[-1][-1])):
+        if not runs or needs_values or _on_blobs(site) or _ends_segment(runs[-1][-1]):
             runs.append([])
         runs[-1].append(site)
     return [Segment(run) for run in runs]
+
+
+def _ends_segment(site: Site) -> bool:
+    return _on_blobs(site) or (isinstance(site.layer, HostLayer) and site.layer.shapes_vary)
 
 
 def _on_blobs(site: Site) -> bool:

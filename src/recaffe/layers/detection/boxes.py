@@ -73,6 +73,11 @@ def suppress(
     if eta < 1 and threshold > 0.5:
         labels = np.zeros(len(order)) if groups is None else groups[order]
         return order[_adaptive_survivors(boxes[order], labels, threshold, eta, limit)]
+    if groups is not None and min(limit, len(order)) > 4 * _BLOCK:
+        # With no early end in sight, comparing across groups would be most of the work.
+        members = [np.flatnonzero(groups[order] == group) for group in np.unique(groups)]
+        ranks = [own[suppress(boxes[order[own]], None, threshold, limit=limit)] for own in members]
+        return order[np.sort(np.concatenate(ranks))[:limit]]
 
     def clashes(first: Indices, second: Indices) -> NDArray[np.bool_]:
         close = overlaps(boxes[first], boxes[second]) > threshold
