@@ -14,6 +14,7 @@ _FAMILIES = (
     "arrange",
     "convolution",
     "data",
+    "detection.annotated",
     "detection.evaluate",
     "detection.losses",
     "detection.output",

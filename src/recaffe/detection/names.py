@@ -1,0 +1,27 @@
+"""The names of classes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from recaffe.errors import UsageError
+from recaffe.formats.files import PathLike
+from recaffe.formats.lists import read_lines
+from recaffe.formats.prototxt import read_text_message
+from recaffe.formats.schema import pb
+
+
+def class_names(source: PathLike | Sequence[str], classes: int, first_label: int) -> dict[int, str]:
+    """By label, from a label map, a file of lines or a list, with or without the background."""
+    if isinstance(source, str | os.PathLike):
+        origin, names = os.fspath(source), [line for _, line in read_lines(source, "list of names")]
+        if any(re.match(r"item\s*[:{]", line) for line in names):
+            items = read_text_message(source, pb.LabelMap()).item
+            return {item.label: item.display_name or item.name for item in items}
+    else:
+        origin, names = "names", list(source)
+    if len(names) not in (classes, first_label + classes):
+        raise UsageError(f"{origin} has {len(names)} names, but the model has {classes} classes")
+    return dict(enumerate(names, first_label + classes - len(names)))

@@ -1,0 +1,179 @@
+"""The ways in which a net's outputs hold boxes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from recaffe.detection.yolo import share_anchors
+from recaffe.errors import ShapeError, UsageError
+from recaffe.formats.yolo_head import YoloHead
+from recaffe.layers.detection.boxes import Floats, Indices, ranked, suppress
+from recaffe.layers.detection.yolo import YoloDetectionOutput, Yolov3DetectionOutput
+from recaffe.layers.detection.yolo_boxes import candidates, corners, joined
+from recaffe.net.net import Net
+from recaffe.net.site import Site
+
+# What SSD divides the offsets of a centre, and of a side, by in training.
+_VARIANCES = 0.1, 0.2
+
+
+class Found(NamedTuple):
+    """Best first. Boxes are (left, top, right, bottom), as fractions of the net's input."""
+
+    boxes: Floats
+    scores: Floats
+    labels: Indices
+
+
+class Readout(Protocol):
+    is_yolo: bool
+    # How many classes there are, and the label of the first. SSD's 0 is the background.
+    classes: int
+    first_label: int
+
+    def read(self, confidence: float, nms: float) -> Found: ...
+
+
+def _values(net: Net, name: str) -> Floats:
+    blob = net.blobs[name]
+    return blob.data_cell.peek(blob.shape)
+
+
+def _survivors(centred: Floats, scores: Floats, labels: Indices, nms: float) -> Found:
+    boxes = corners(centred)
+    kept = suppress(boxes, scores, nms, groups=labels)
+    return Found(boxes[kept], scores[kept], labels[kept])
+
+
+class OutputLayer:
+    """Rows of (image, label, score, box), which the net has already thinned out."""
+
+    def __init__(self, net: Net, site: Site) -> None:
+        self._net, self._blob, layer = net, site.tops[0].name, site.layer
+        self.is_yolo, self._gives_corners = False, True
+        if isinstance(layer, YoloDetectionOutput | Yolov3DetectionOutput):
+            self.is_yolo, self._gives_corners = True, layer.gives_corners
+            self.classes, self.first_label = layer.settings.num_classes, int(layer.gives_corners)
+        else:
+            settings = layer.definition.detection_output_param
+            self.first_label = int(settings.background_label_id == 0)
+            self.classes = settings.num_classes - self.first_label
+
+    def read(self, confidence: float, nms: float) -> Found:
+        rows = _values(self._net, self._blob).reshape(-1, 7)
+        rows = rows[rows[:, 2] > confidence]
+        rows = rows[ranked(rows[:, 2])]
+        boxes = rows[:, 3:] if self._gives_corners else corners(rows[:, 3:])
+        return Found(boxes, rows[:, 2], rows[:, 1].astype(np.intp))
+
+
+class YoloHeads:
+    """Undecoded heads, by the names of their blobs."""
+
+    is_yolo, first_label = True, 0
+
+    def __init__(self, net: Net, heads: dict[str, YoloHead], channels_last: bool) -> None:
+        self._net, self._heads = net, heads
+        self._order = (0, 1, 2) if channels_last else (1, 2, 0)
+        self.classes = max(head.classes for head in heads.values())
+
+    @classmethod
+    def of_outputs(cls, net: Net, anchors: ArrayLike) -> YoloHeads:
+        shapes = [net.blobs[name].shape for name in net.outputs]
+        shares, heads = share_anchors(anchors, [shape[2:] for shape in shapes]), {}
+        for name, shape, own in zip(net.outputs, shapes, shares, strict=True):
+            values, rest = divmod(shape[1], len(own))
+            if rest or values < 6:
+                raise ShapeError(
+                    f"{net.origin}: the {shape[1]} channels of {name!r} are not 5 values and some "
+                    f"classes for each of {len(own)} anchors; check the anchors"
+                )
+            heads[name] = YoloHead(own, values - 5)
+        return cls(net, heads, channels_last=False)
+
+    def read(self, confidence: float, nms: float) -> Found:
+        net = self._net
+        size = net.blobs[net.inputs[0]].shape[2:]
+        parts = [
+            candidates(_values(net, name)[0].transpose(self._order), head, size, confidence)
+            for name, head in self._heads.items()
+        ]
+        return _survivors(*joined(parts), nms)
+
+
+class SsdOffsets:
+    """Offsets (1, priors, 4) and probabilities (1, priors, classes), with square priors."""
+
+    is_yolo, first_label = False, 1
+
+    def __init__(self, net: Net, offsets: str, probabilities: str, sides: ArrayLike) -> None:
+        self._net, self._offsets, self._probabilities = net, offsets, probabilities
+        self.classes = net.blobs[probabilities].shape[2] - 1
+        self._priors = _square_priors(net, offsets, np.ravel(np.asarray(sides, float)))
+
+    def read(self, confidence: float, nms: float) -> Found:
+        scores = _values(self._net, self._probabilities)[0, :, 1:]
+        owners, classes = np.nonzero(scores > confidence)
+        offsets, priors = _values(self._net, self._offsets)[0, owners], self._priors[owners]
+        centres = priors[:, :2] + offsets[:, :2] * _VARIANCES[0] * priors[:, 2:]
+        sides = priors[:, 2:] * np.exp(offsets[:, 2:] * _VARIANCES[1])
+        return _survivors(np.hstack([centres, sides]), scores[owners, classes], classes + 1, nms)
+
+
+def _maps_behind(net: Net, name: str) -> list[Sequence[int]]:
+    """The shapes of the convolutions' tops that a blob rearranges, in order."""
+    site = next(s for s in reversed(net.sites) if net.blobs[name] in s.tops)
+    if site.layer.definition.type in ("Concat", "Flatten", "Permute", "Reshape", "Split"):
+        bottoms = [blob.name for blob in site.bottoms if blob.name != name]
+        return [shape for bottom in bottoms for shape in _maps_behind(net, bottom)]
+    return [net.blobs[name].shape]
+
+
+def _square_priors(net: Net, offsets: str, sides: Floats) -> Floats:
+    maps, size = _maps_behind(net, offsets), np.array(net.blobs[net.inputs[0]].shape[:1:-1])
+    if not maps or any(len(shape) != 4 or shape[1] % 4 for shape in maps):
+        raise ShapeError(f"{net.origin}: {offsets!r} is not made of maps of four values a prior")
+    counts = [shape[1] // 4 for shape in maps]
+    if len(sides) != sum(counts) or not (sides > 0).all():
+        raise UsageError(
+            f"{net.origin}: its maps have {counts} priors a cell, so anchors must be "
+            f"{sum(counts)} sides in pixels, not {len(sides)}"
+        )
+    priors = []
+    for (_, _, rows, columns), own in zip(maps, np.split(sides, np.cumsum(counts)), strict=False):
+        stride = 2 ** round(math.log2(size[0] / columns))
+        y, x, side = np.meshgrid(np.arange(rows), np.arange(columns), own, indexing="ij")
+        pixels = np.stack([(x + 0.5) * stride, (y + 0.5) * stride, side, side], axis=-1)
+        priors.append(pixels.reshape(-1, 4) / np.tile(size, 2))
+    return np.concatenate(priors, dtype=np.float32).clip(0, 1)
+
+
+def caffe_readout(net: Net, anchors: ArrayLike | None) -> Readout:
+    kinds = ("DetectionOutput", "YoloDetectionOutput", "Yolov3DetectionOutput")
+    if sites := [site for site in net.sites if site.layer.definition.type in kinds]:
+        if anchors is not None:
+            raise UsageError(f"{net.origin}: {sites[-1].name!r} has its own anchors; give none")
+        return OutputLayer(net, sites[-1])
+    shapes = {name: net.blobs[name].shape for name in net.outputs}
+    outputs = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+    # Probabilities may have four classes too, but only they come from a Softmax.
+    scored = [s.tops[0].name for s in net.sites if s.layer.definition.type == "Softmax"]
+    offsets = [name for name, shape in shapes.items() if shape[2:] == (4,) and name not in scored]
+    probabilities = [name for name, shape in shapes.items() if len(shape) == 3 and name in scored]
+    is_ssd = len(offsets) == len(probabilities) == 1
+    is_yolo = not scored and all(len(shape) == 4 and shape[1] > 5 for shape in shapes.values())
+    if not (is_ssd or is_yolo):
+        raise UsageError(f"{net.origin} is not an SSD or YOLO detector: it gives {outputs}")
+    if anchors is None:
+        needed = "the sides of its priors" if is_ssd else "those of the .cfg that it came from"
+        raise UsageError(
+            f"{net.origin} has no layer that makes boxes of {outputs}. Give anchors: {needed}"
+        )
+    if is_ssd:
+        return SsdOffsets(net, offsets[0], probabilities[0], anchors)
+    return YoloHeads.of_outputs(net, anchors)

@@ -1,0 +1,137 @@
+"""A net with OpenCV's methods."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from recaffe import backends
+from recaffe.dnn.blobs import scalar
+from recaffe.errors import UsageError
+from recaffe.net import net as engine
+
+logger = logging.getLogger(__name__)
+
+DNN_BACKEND_DEFAULT = 0
+DNN_BACKEND_INFERENCE_ENGINE = 2
+DNN_BACKEND_OPENCV = 3
+DNN_BACKEND_CUDA = 5
+DNN_TARGET_CPU = 0
+DNN_TARGET_OPENCL = 1
+DNN_TARGET_OPENCL_FP16 = 2
+DNN_TARGET_CUDA = 6
+DNN_TARGET_CUDA_FP16 = 7
+_GPU_KINDS = {
+    DNN_TARGET_OPENCL: "opencl",
+    DNN_TARGET_OPENCL_FP16: "opencl",
+    DNN_TARGET_CUDA: "cuda",
+    DNN_TARGET_CUDA_FP16: "cuda",
+}
+
+Array = NDArray[np.float32]
+
+
+class Layer(NamedTuple):
+    """A layer as OpenCV lists it."""
+
+    name: str
+    type: str
+    # The engine's blob that holds its result, and what makes OpenCV's form of that.
+    blob: str
+    finish: Callable[[Array, Sequence[int]], Array] | None = None
+
+
+class Net:
+    """Made by the `readNet` functions. Layers are numbered from 1, and results are copies."""
+
+    def __init__(self, net: engine.Net, layers: Sequence[Layer], outputs: Sequence[str]) -> None:
+        self._net, self._layers, self._outputs = net, list(layers), tuple(outputs)
+        self._by_name = {layer.name: layer for layer in layers}
+        self._writers = {top.name: site.index for site in net.sites for top in site.tops}
+        self._given: set[str] = set()
+        self._nanoseconds = 0
+
+    def empty(self) -> bool:
+        return not self._layers
+
+    def getLayerNames(self) -> tuple[str, ...]:
+        return tuple(layer.name for layer in self._layers)
+
+    def getLayerId(self, layer: str) -> int:
+        return self.getLayerNames().index(layer) + 1 if layer in self._by_name else -1
+
+    def getLayer(self, layerId: int | str) -> Layer:
+        if isinstance(layerId, str) and layerId in self._by_name:
+            return self._by_name[layerId]
+        if not isinstance(layerId, str) and 1 <= layerId <= len(self._layers):
+            return self._layers[layerId - 1]
+        raise UsageError(f"{self._net.origin} has no layer {layerId!r}; see getLayerNames()")
+
+    def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
+        return self._outputs
+
+    def getUnconnectedOutLayers(self) -> NDArray[np.int32]:
+        return np.array([self.getLayerId(name) for name in self._outputs], np.int32)
+
+    def getPerfProfile(self) -> tuple[int, NDArray[np.float64]]:
+        """The last forward's nanoseconds. Layers are fused, so their own times are NaN."""
+        return self._nanoseconds, np.full(len(self._layers), np.nan)
+
+    def setPreferableBackend(self, backendId: int) -> None:
+        """Accepted; the target alone chooses the device."""
+
+    def setPreferableTarget(self, targetId: int) -> None:
+        """The first GPU of that kind, in float32, or else the CPU."""
+        kind = _GPU_KINDS.get(targetId)
+        names = [name for name in backends.gpu_names() if name.startswith(kind)] if kind else []
+        if targetId != DNN_TARGET_CPU and not names:
+            logger.warning("There is no device for target %d; using the CPU.", targetId)
+        self._net.move_to(names[0] if names else "cpu")
+
+    def setInput(
+        self,
+        blob: ArrayLike,
+        name: str = "",
+        scalefactor: float = 1.0,
+        mean: ArrayLike | None = None,
+    ) -> None:
+        """The input of this name, or the first, becomes (blob - mean) * scalefactor."""
+        net, values = self._net, np.asarray(blob, np.float32, order="C")
+        if not net.inputs or (name and name not in net.inputs):
+            raise UsageError(f"{net.origin} has no input {name!r}; its inputs are {net.inputs}")
+        if mean is not None and any(means := scalar(mean)):
+            if values.ndim != 4 or values.shape[1] > 4:
+                raise UsageError(f"a mean is for images of up to 4 channels, not {values.shape}")
+            values = values - np.array(means[: values.shape[1]], np.float32)[:, None, None]
+        target = net.blobs[name or net.inputs[0]]
+        target.reshape(*values.shape)
+        target.data_cell.send(values if scalefactor == 1 else values * np.float32(scalefactor))
+        self._given.add(target.name)
+
+    def forward(
+        self,
+        outputName: str | Sequence[str] | None = None,
+        outBlobNames: Sequence[str] | None = None,
+    ) -> Any:
+        """The result of a layer, by default the last. For a list of names, a tuple of results."""
+        net, started = self._net, time.perf_counter_ns()
+        if not self._given:
+            raise UsageError(f"{net.origin}: call setInput before forward")
+        wanted = outBlobNames if outBlobNames is not None else outputName
+        if wanted is None or isinstance(wanted, str):
+            return self.forward([wanted or self._layers[-1].name])[0]
+        layers = [self.getLayer(name) for name in wanted]
+        net.forward(0, max((self._writers[layer.blob] for layer in layers), default=0))
+        net.raise_faults()
+        results, input_shape = [], net.blobs[net.inputs[0]].shape
+        for layer in layers:
+            blob = net.blobs[layer.blob]
+            values = blob.data_cell.copy(blob.shape)
+            results.append(layer.finish(values, input_shape) if layer.finish else values)
+        self._nanoseconds = time.perf_counter_ns() - started
+        return tuple(results)

@@ -1,0 +1,142 @@
+"""Caffe's and Darknet's files, as nets whose layers and results are OpenCV's."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recaffe.detection.loading import darknet_net
+from recaffe.dnn.net import Array, Layer, Net
+from recaffe.errors import UsageError
+from recaffe.formats.darknet import DarknetOutput, read_darknet
+from recaffe.formats.files import PathLike
+from recaffe.formats.prototxt import read_net
+from recaffe.formats.schema import Message, pb
+from recaffe.layers.detection import yolo_boxes
+from recaffe.layers.detection.boxes import suppress
+from recaffe.net import net as engine
+from recaffe.net.wiring import select_layers
+
+# A file's name, or its contents.
+Source: TypeAlias = PathLike | bytes | bytearray | NDArray[np.uint8]
+
+# OpenCV normalises Darknet's batches with a tenth of Darknet's constant.
+_OPENCV_EPS = 1e-6
+
+
+def readNet(model: PathLike, config: PathLike = "", framework: str = "") -> Net:
+    """Takes the two files in either order, and tells the framework by their names."""
+    definition, weights = config, model
+    if not config or Path(config).suffix.lower() in (".caffemodel", ".weights"):
+        definition, weights = model, config
+    suffixes = {Path(path).suffix.lower() for path in (model, config)}
+    if framework.lower() == "darknet" or suffixes & {".cfg", ".weights"}:
+        return readNetFromDarknet(definition, weights)
+    if framework.lower() == "caffe" or suffixes & {".prototxt", ".caffemodel"}:
+        return readNetFromCaffe(definition, weights)
+    raise UsageError(f"{model}: recaffe.dnn reads only Caffe's and Darknet's models")
+
+
+def readNetFromCaffe(prototxt: Source, caffeModel: Source = "") -> Net:
+    with _as_file(prototxt, "prototxt") as model, _as_file(caffeModel, "caffemodel") as weights:
+        definition = read_net(model)
+        definition.state.phase = pb.TEST
+        taken = select_layers(definition.layer, definition.state)
+        _undo_in_place(taken)
+        net = engine.Net(definition, origin=model)
+        if weights:
+            net.load_weights(weights)
+    listed = [layer for layer in taken if layer.top and layer.type != "Input"]
+    layers = [Layer(each.name, each.type, each.top[0], _finisher(each)) for each in listed]
+    outputs = [layer.name for layer in listed if set(layer.top).intersection(net.outputs)]
+    return Net(net, layers, outputs)
+
+
+def readNetFromDarknet(cfgFile: Source, darknetModel: Source = "") -> Net:
+    with _as_file(cfgFile, "cfg") as cfg, _as_file(darknetModel, "weights") as weights:
+        model = read_darknet(cfg, _OPENCV_EPS)
+        net = darknet_net(model, weights)
+    heads, layers, outputs = {output.blob: output for output in model.outputs}, [], []
+    for layer in model.definition.layer[1:]:
+        if "/" not in layer.name:
+            layers.append(Layer(layer.name, layer.type, layer.name))
+        if output := heads.get(layer.name):
+            layers.append(Layer(output.name, "Region", output.blob, _Region(output)))
+        if layer.name in net.outputs:
+            outputs.append(layers[-1].name)
+    return Net(net, layers, outputs)
+
+
+@contextmanager
+def _as_file(source: Source, kind: str) -> Iterator[PathLike]:
+    if isinstance(source, str | os.PathLike):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"buffer.{kind}")
+        path.write_bytes(bytes(source))
+        yield path
+
+
+def _undo_in_place(layers: Sequence[Message]) -> None:
+    """Gives each layer blobs of its own: in OpenCV, a layer's result outlives the next layer."""
+    latest: dict[str, str] = {}
+    for index, layer in enumerate(layers):
+        rewritten = set(layer.bottom).intersection(layer.top)
+        layer.bottom[:] = [latest.get(name, name) for name in layer.bottom]
+        latest.update({name: f"{name} after layer {index}" for name in rewritten})
+        layer.top[:] = [latest[name] if name in rewritten else name for name in layer.top]
+
+
+def _finisher(layer: Message) -> Any:
+    if layer.type != "DetectionOutput":
+        return None
+    return functools.partial(_padded, layer.detection_output_param.keep_top_k)
+
+
+def _padded(keep_top_k: int, rows: Array, input_shape: Sequence[int]) -> Array:
+    """OpenCV gives every image `keep_top_k` rows, with zeros after the last detection."""
+    found = rows[0, 0, rows[0, 0, :, 1] >= 0]
+    result = np.zeros((1, 1, max(keep_top_k * input_shape[0], len(found), 1), 7), np.float32)
+    result[0, 0, : len(found)] = found
+    return result
+
+
+class _Region:
+    """A row for each anchor of each cell: centre x and y, width, height, objectness, scores."""
+
+    def __init__(self, output: DarknetOutput) -> None:
+        self._head, section = output.head, output.section
+        is_v2 = section.kind == "region"
+        self._threshold = section.number("thresh", 0.001 if is_v2 else 0.2)
+        self._nms = section.number("nms_threshold", 0.4 if is_v2 else 0)
+
+    def __call__(self, values: Array, input_shape: Sequence[int]) -> Array:
+        images = yolo_boxes.by_anchor(values, self._head)
+        result = np.zeros((len(images), *images.shape[1:]), np.float32)
+        for cells, rows in zip(images, result, strict=True):
+            self._decode(cells, rows.reshape(-1, rows.shape[-1]), input_shape[2:])
+        result = result.reshape(len(images), -1, result.shape[-1])
+        return result[0] if len(images) == 1 else result
+
+    def _decode(self, cells: NDArray[Any], rows: Array, input_size: Sequence[int]) -> None:
+        head, flat = self._head, cells.reshape(rows.shape)
+        places = list(np.indices(cells.shape[:3]).reshape(3, -1))
+        rows[:, :4] = yolo_boxes.decode(cells, places, head, input_size)
+        rows[:, 4] = yolo_boxes.probabilities(flat[:, 4], head)
+        likely = np.flatnonzero(rows[:, 4] > self._threshold)
+        scores = yolo_boxes.class_probabilities(flat[likely, 5:], head) * rows[likely, 4:5]
+        owners, labels = np.nonzero(scores > self._threshold)
+        if self._nms > 0:
+            boxes = yolo_boxes.corners(rows[likely[owners], :4])
+            kept = suppress(boxes, scores[owners, labels], self._nms, groups=labels)
+            owners, labels = owners[kept], labels[kept]
+        rows[likely[owners], 5 + labels] = scores[owners, labels]
