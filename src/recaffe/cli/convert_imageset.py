@@ -56,13 +56,16 @@ def add_flags(parser: Parser) -> None:
     parser.add_switch("strict", "fail at an image that cannot be read, rather than skip it")
 
 
-class _Record(NamedTuple):
+class Record(NamedTuple):
     value: bytes
     shape: tuple[int, ...]
 
 
 def run(flags: argparse.Namespace) -> None:
-    listing = ImageList(flags.list, flags.root)
+    convert(flags, ImageList(flags.list, flags.root), Converter(flags))
+
+
+def convert(flags: argparse.Namespace, listing: ImageList, converter: "Converter") -> None:
     order = np.arange(len(listing))
     if flags.shuffle:
         log.info("Shuffling data")
@@ -76,7 +79,7 @@ def run(flags: argparse.Namespace) -> None:
     log.info("A total of %d images.", len(listing))
     if flags.encode_type and not flags.encoded:
         log.info("encode_type specified, assuming encoded=true.")
-    results = _convert_all(_Converter(flags), listing, order)
+    results = _convert_all(converter, listing, order)
     with create_database(flags.database, flags.backend, flags.overwrite) as writer:
         for key, value in _usable(results, listing, flags):
             writer.put(key, value)
@@ -94,49 +97,56 @@ def run(flags: argparse.Namespace) -> None:
         log.warning(message, skipped, len(listing))
 
 
-class _Converter:
+class Converter:
     def __init__(self, flags: argparse.Namespace) -> None:
         size = (flags.resize_height, flags.resize_width)
         if min(size) <= 0 < max(size):
             log.warning("Not resizing: that needs both --resize_height and --resize_width.")
-        self._decoder = images.Decoder(1 if flags.gray else 3, size if min(size) > 0 else None)
-        self._flags = flags
+        self.decoder = images.Decoder(1 if flags.gray else 3, size if min(size) > 0 else None)
+        self.flags = flags
 
-    def __call__(self, entries: list[Entry]) -> list[_Record | str]:
+    def __call__(self, entries: list[Entry]) -> list[Record | str]:
         """Each image's record, or the reason that it has none."""
         return [self._convert(entry) for entry in entries]
 
-    def _convert(self, entry: Entry) -> _Record | str:
-        path = find_file(self._flags.root, entry.name)
+    def _convert(self, entry: Entry) -> Record | str:
+        path = find_file(self.flags.root, entry.name)
         if path is None:
             return "there is no such file"
         try:
-            contents = read_bytes(path, "image")
-            decoded = self._decoder.decode_fully(contents, path)
-            if self._flags.encoded or self._flags.encode_type:
-                value = datum.pack_file(self._encode(contents, decoded, path), entry.label)
-            else:
-                value = datum.pack_array(decoded.pixels, entry.label)
+            return self.record(entry, read_bytes(path, "image"), path)
         except (DataError, FileError) as error:
             return str(error).removeprefix(f"{path}: ").removesuffix(".")
-        return _Record(value, decoded.pixels.shape)
 
-    def _encode(self, contents: bytes, decoded: images.Decoded, path: str) -> bytes:
-        asked = self._flags.encode_type
-        if self._decoder.size:
+    def record(self, entry: Entry, contents: bytes, path: str) -> Record:
+        decoded = self.decoder.decode_fully(contents, path)
+        return self.pack(entry, contents, path, decoded, bool(self.decoder.size))
+
+    def pack(
+        self, entry: Entry, contents: bytes, path: str, decoded: images.Decoded, resized: bool
+    ) -> Record:
+        if self.flags.encoded or self.flags.encode_type:
+            value = datum.pack_file(self._encode(contents, decoded, path, resized), entry.label)
+        else:
+            value = datum.pack_array(decoded.pixels, entry.label)
+        return Record(value, decoded.pixels.shape)
+
+    def _encode(self, contents: bytes, decoded: images.Decoded, path: str, resized: bool) -> bytes:
+        asked = self.flags.encode_type
+        if resized:
             own = os.path.splitext(path)[1][1:].lower()
             return images.encode(
                 decoded.pixels, asked or (own if own in images.ENCODINGS else "png")
             )
         same_type = not asked or images.ENCODINGS[asked][0] == decoded.stored_format
-        if same_type and (decoded.stored_channels == 1) == self._flags.gray:
+        if same_type and (decoded.stored_channels == 1) == self.flags.gray:
             return contents
         return images.encode(decoded.pixels, asked or "png")
 
 
 def _convert_all(
-    converter: _Converter, listing: ImageList, order: NDArray[np.int64]
-) -> Iterator[tuple[Entry, _Record | str]]:
+    converter: Converter, listing: ImageList, order: NDArray[np.int64]
+) -> Iterator[tuple[Entry, Record | str]]:
     started: deque[Entry] = deque()
     largest = 0
 
@@ -151,13 +161,13 @@ def _convert_all(
     spread = map_on_processes if len(order) >= IMAGES_WORTH_PROCESSES else map_on_threads
     for records in spread(converter, jobs()):
         for record in records:
-            if isinstance(record, _Record):
+            if isinstance(record, Record):
                 largest = max(largest, math.prod(record.shape))
             yield started.popleft(), record
 
 
 def _usable(
-    results: Iterator[tuple[Entry, _Record | str]], listing: ImageList, flags: argparse.Namespace
+    results: Iterator[tuple[Entry, Record | str]], listing: ImageList, flags: argparse.Namespace
 ) -> Iterator[tuple[bytes, bytes]]:
     """Keys and values, less the images that are skipped."""
     first: tuple[Entry, tuple[int, ...]] | None = None
@@ -171,7 +181,8 @@ def _usable(
                 log.error("Could not open or find file %s: %s.", listing.describe(entry), record)
                 continue
             first = first or (entry, record.shape)
-            if record.shape != first[1] and not mixed:
+            # Detection sets are resized as they are read.
+            if record.shape != first[1] and not mixed and (flags.check_size or not entry.partner):
                 mixed = True
                 message = (
                     f"{listing.describe(entry)} is {datum.describe_shape(record.shape)}, but "

@@ -27,6 +27,10 @@ class Samples(NamedTuple):
             bits = (bits ^ bits >> shift) * np.uint64(factor)
         return np.asarray((bits ^ bits >> 31) >> 2, np.int64)
 
+    def generators(self) -> list[np.random.Generator]:
+        """A stream for each sample, where it makes more choices than can be counted ahead."""
+        return [np.random.default_rng([self.seed, 1, number]) for number in self.numbers.tolist()]
+
 
 @lru_cache(maxsize=64)
 def _scrambled(seed: int) -> np.uint64:

@@ -40,6 +40,7 @@ IMPLEMENTED = {
     "BlobProto": "raw_data_type raw_data raw_diff_type raw_diff",
     "DataParameter": "shuffle",
     "PoolingParameter": "ceil_mode",
+    "SolverParameter": "eval_type ap_version show_per_class_result rampup_interval rampup_lr",
     "SolverState": "extra",
     "TransformationParameter": "resize_height resize_width",
 }
@@ -72,9 +73,9 @@ UNSUPPORTED = {
     "PoolingParameter": """dilation axis pad_3d kernel_size_3d stride_3d avg_include_pad
         torch_pooling kernel_depth temporal_stride""",
     "ReshapeParameter": "pixelshuffler",
-    "SolverParameter": """eval_type ap_version show_per_class_result plateau_winsize stagelr
+    "SolverParameter": """plateau_winsize stagelr
         stageiter data_type disabled_update warmup_iter warmup_start_lr local_lr_auto
-        local_gw_ratio test_offset rampup_interval rampup_lr min_lr momentum_policy max_momentum
+        local_gw_ratio test_offset min_lr momentum_policy max_momentum
         momentum_power larc larc_policy larc_eta larc_turbo weight_decay_policy weight_decay_power
         max_weight_decay test_and_snapshot_last_epochs""",
     "TransformationParameter": """crop_h crop_w resize_param noise_param distort_param expand_param

@@ -16,7 +16,9 @@ log = logging.getLogger(__name__)
 _LINE = re.compile(r"([^\r\n]*)(?:\r*\n|\r|$)")
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _EXTENSION = r"\.[A-Za-z]\w{1,3}"
-_ENDS_AS_IMAGE = re.compile(r"\.(jpe?g|png|bmp|tiff?|webp|p[bgp]m|jp2|gif)$", re.IGNORECASE)
+_IMAGE_EXTENSION = r"\.(?:jpe?g|png|bmp|tiff?|webp|p[bgp]m|jp2|gif)"
+_ENDS_AS_IMAGE = re.compile(rf"{_IMAGE_EXTENSION}$", re.IGNORECASE)
+_PAIR = re.compile(rf"(.*?{_IMAGE_EXTENSION})\s+(.+)", re.IGNORECASE)
 _SEVERAL_LABELS = re.compile(rf"{_EXTENSION}\s+{_NUMBER}(?:[\s,;]+{_NUMBER})+$")
 _COMMA_SEPARATED = re.compile(rf"{_EXTENSION}[\"']?\s*[,;]\s*[\"']?\w+[\"']?$")
 
@@ -61,6 +63,8 @@ class Entry(NamedTuple):
     name: str
     label: int
     line: int
+    # The file that describes the image, in a list of pairs.
+    partner: str = ""
 
 
 class ImageList:
@@ -109,6 +113,26 @@ class ImageList:
         """Whether several classes each come in one run, so that batches hold one class each."""
         runs = 1 + sum(map(int.__ne__, self.labels, self.labels[1:]))
         return 1 < runs == len(set(self.labels)) <= len(self) // 2
+
+
+class PairList(ImageList):
+    """Lines of `image partner`, where the partner is a file of `what`. Names may hold spaces."""
+
+    def __init__(self, path: PathLike, root: str, what: str) -> None:
+        self.path, self.root = path, root
+        self._entries = []
+        for number, line in read_lines(path, "list of images"):
+            match = _PAIR.fullmatch(line)
+            names = match.groups() if match else line.split()
+            if len(names) != 2:
+                raise DataError(f"{path}:{number}: {line!r} is not an image and its {what}.")
+            self._entries.append(Entry(names[0], -1, number, names[1]))
+        if not self._entries:
+            raise DataError(f"{path} lists no images. Each line is an image, a space, its {what}.")
+        self.labels = array("i", [-1]) * len(self._entries)
+
+    def __getitem__(self, index: int) -> Entry:
+        return self._entries[index]
 
 
 def _split(line: str, place: str) -> tuple[str, int | None]:

@@ -53,6 +53,9 @@ class Schedule:
 
     def rate(self, iteration: int) -> float:
         settings = self._settings
+        if iteration < settings.rampup_interval:  # NVCaffe's warm start.
+            share = (iteration / settings.rampup_interval) ** 2
+            return float(settings.rampup_lr + (settings.base_lr - settings.rampup_lr) * share)
         try:
             factor = POLICIES[settings.lr_policy].factor(
                 settings, iteration, self._drops_at(iteration)

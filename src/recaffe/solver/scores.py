@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.errors import ShapeError
+from recaffe.layers.detection.evaluate import VERDICT_WIDTH, DetectionEvaluate, average_precisions
 from recaffe.net.net import Net
 
 logger = logging.getLogger(__name__)
@@ -45,17 +46,30 @@ def log_outputs(kind: str, net: Net, outputs: Outputs) -> None:
 
 @dataclass
 class Score:
-    """The loss and the outputs of a net, summed over batches."""
+    """The loss and the outputs of a net, summed over batches. Detections give their mAP."""
 
     batches: int = 0
     loss_sum: float = 0.0
     sums: Outputs = field(default_factory=dict)
+    # Each batch's rows, for the outputs of DetectionEvaluate layers.
+    verdicts: dict[str, list[NDArray[np.float64]]] = field(default_factory=dict)
+    ap_version: str = "Integral"
 
     @classmethod
     def of_next_batch(cls, net: Net) -> Score:
         net.forward()
         net.raise_faults()
-        return cls(1, net.loss(), read_outputs(net))
+        outputs = read_outputs(net)
+        judges = (site for site in net.sites if isinstance(site.layer, DetectionEvaluate))
+        names = {site.tops[0].name for site in judges}.intersection(outputs)
+        verdicts = {name: [outputs.pop(name).reshape(-1, VERDICT_WIDTH)] for name in names}
+        return cls(1, net.loss(), outputs, verdicts)
+
+    @property
+    def precisions(self) -> dict[str, dict[int, float]]:
+        """Each class's average precision, for each output that has them."""
+        rows = {name: np.concatenate(parts) for name, parts in self.verdicts.items()}
+        return {name: average_precisions(rows[name], self.ap_version) for name in sorted(rows)}
 
     @property
     def loss(self) -> float:
@@ -63,11 +77,16 @@ class Score:
 
     @property
     def outputs(self) -> Outputs:
-        return {name: total / self.batches for name, total in self.sums.items()}
+        means = {name: total / self.batches for name, total in self.sums.items()}
+        for name, by_class in self.precisions.items():
+            means[name] = np.array([sum(by_class.values()) / max(len(by_class), 1)])
+        return dict(sorted(means.items()))
 
     def add(self, other: Score) -> None:
         self.batches += other.batches
         self.loss_sum += other.loss_sum
+        for name, parts in other.verdicts.items():
+            self.verdicts.setdefault(name, []).extend(parts)
         for name, values in other.sums.items():
             total = self.sums.setdefault(name, np.zeros_like(values))
             if total.size != values.size:

@@ -16,6 +16,7 @@ from recaffe.formats.files import PathLike
 from recaffe.formats.prototxt import read_solver
 from recaffe.formats.schema import Message, pb
 from recaffe.formats.upgrade import upgrade_solver
+from recaffe.layers.detection.evaluate import AP_VERSIONS
 from recaffe.net.site import errors_at
 from recaffe.solver.rates import POLICIES
 from recaffe.solver.rules import RULES
@@ -67,6 +68,8 @@ def _check_general(settings: Message) -> None:
         own.ClearField(field)
     if refused := unsupported_fields(own):
         raise DefinitionError(f"{', '.join(refused)} is not supported; remove it")
+    _check_choice("eval_type", settings.eval_type, ("classification", "detection"))
+    _check_choice("ap_version", settings.ap_version, AP_VERSIONS)
     for field, least in _LEAST.items():
         if (value := getattr(settings, field)) < least:
             raise DefinitionError(f"{field} is {value}; it must be {least} or more")

@@ -145,7 +145,7 @@ class Solver:
             )
         yield from self._run(settings.max_iter - self.iteration, bool(self.observers))
         if settings.snapshot_after_train:
-            self._snapshot_once()
+            self._snapshot_together()
         if self.stopped:
             logger.info("Optimization stopped early.")
             return
@@ -180,6 +180,11 @@ class Solver:
             return {}
         if self.settings.test_compute_loss:
             logger.info("Test loss: %g", score.loss)
+        score.ap_version = self.settings.ap_version
+        if self.settings.show_per_class_result:
+            for by_class in score.precisions.values():
+                for label, precision in by_class.items():
+                    logger.info("class%d: %g", label, precision)
         self._tests[index] = outputs = score.outputs
         log_outputs("Test", net, outputs)
         self._notify()
@@ -225,12 +230,11 @@ class Solver:
                 self._train(self.iteration + 1 == end, watched)
                 requests = self.trainer.agree(self._requests)
                 if self._is_multiple(settings.snapshot):
-                    self._settle()
-                    self.snapshot()
+                    self._snapshot_together(even_if_saved=True)
             if requests:
                 self.stopped = bool(requests & STOP)
                 if requests & SNAPSHOT:
-                    self._snapshot_once()
+                    self._snapshot_together()
                 self._requests &= ~requests
             self._notify()
             yield
@@ -277,10 +281,12 @@ class Solver:
                     positions.seek(net, position)
                 return
 
-    def _snapshot_once(self) -> None:
+    def _snapshot_together(self, even_if_saved: bool = False) -> None:
         self._settle()
-        if self._saved is None or self._saved[0] != self.iteration:
+        if even_if_saved or self._saved is None or self._saved[0] != self.iteration:
             self.snapshot()
+        # A rank that went ahead could fail, and end the job while rank 0 is still writing.
+        self.trainer.meet()
 
     def _state(self) -> SolverState:
         history = [cell.copy(blob.shape) for blob, cell in self.optimizer.history]
