@@ -7,6 +7,7 @@ With selective_search, it lists image files. OUT is a .csv, or else pandas's HDF
 import argparse
 import csv
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,7 +96,10 @@ def _hdf5_writer() -> Any:
     def write(path: Any, found: Sequence[dict[str, Any]]) -> None:
         rows = [[d["filename"], d["prediction"], *d["window"]] for d in found]
         table = pandas.DataFrame(rows, columns=["filename", "prediction", *_CORNERS])
-        table.set_index("filename").to_hdf(path, key="df", mode="w")
+        with warnings.catch_warnings():
+            # A column of arrays is slow to store, but is what readers of this table expect.
+            warnings.simplefilter("ignore", pandas.errors.PerformanceWarning)
+            table.set_index("filename").to_hdf(path, key="df", mode="w")
 
     return write
 

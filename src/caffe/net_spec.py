@@ -149,7 +149,7 @@ def _settings_fields(schema: ModuleType) -> dict[str, str]:
     return {
         field.message_type.name.removesuffix("Parameter"): field.name.removesuffix("_param")
         for field in reversed(list(schema.LayerParameter.DESCRIPTOR.fields))
-        if field.name.endswith("_param")
+        if field.name.endswith("_param") and field.message_type
     }
 
 

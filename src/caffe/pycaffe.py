@@ -40,7 +40,7 @@ class Net:
         self,
         network_file: PathLike,
         phase: int | PathLike,
-        level: int = 0,
+        level: int | None = None,
         stages: Iterable[str] | None = None,
         weights: PathLike | None = None,
         *,
@@ -48,14 +48,14 @@ class Net:
         precision: str = "float32",
         calibration: PathLike | None = None,
     ) -> None:
-        if isinstance(phase, str | os.PathLike):
-            weights, phase, level = phase, level, 0
-        if phase not in (0, 1):
+        if isinstance(phase, str | os.PathLike) and level is not None:
+            weights, phase, level = phase, level, None
+        if isinstance(phase, str | os.PathLike) or phase not in (0, 1):
             raise UsageError(f"the phase is caffe.TRAIN or caffe.TEST, not {phase!r}")
         stages = [stages] if isinstance(stages, str) else list(stages or ())
         device = device or chosen_device()
         where: Any = {"device": device, "options": Options(precision), "calibration": calibration}
-        self._wrap(engine.Net(network_file, phase, level, stages, **where))
+        self._wrap(engine.Net(network_file, phase, level or 0, stages, **where))
         if weights is not None:
             self.copy_from(weights)
         self._may_lack_weights = weights is None

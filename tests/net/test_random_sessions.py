@@ -135,7 +135,7 @@ def draw_actions(net, case, rng):
     actions = [("write", *weight, "data") for weight in weights] + new_input
     # Some sessions never go backward, which is when the most is optimised away.
     kinds = ["write", "read", "read", "hold", "write held", "read held", "drop", "forward", "new"]
-    kinds += ["reshape"] + rng.choice([[], ["backward", "backward", "clear"]])
+    kinds += ["reshape", *rng.choice([[], ["backward", "backward", "clear"]])]
     for kind in rng.choices(kinds, k=14):
         if kind in ("write", "read", "hold"):
             actions.append((kind, *rng.choice(rng.choice([data, data, diffs]))))
