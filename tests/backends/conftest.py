@@ -1,9 +1,7 @@
-import pytest
-
 # One entry for each back end that the harness compares with the reference.
-TUNED_DEVICES = ["cpu"]
+TUNED_DEVICES = ["cpu", "opencl:0"]
 
 
-@pytest.fixture(params=TUNED_DEVICES)
-def tuned_device(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "tuned_device" in metafunc.fixturenames:
+        metafunc.parametrize("tuned_device", metafunc.config.getoption("--device") or TUNED_DEVICES)

@@ -12,7 +12,7 @@ from recaffe.errors import DeviceError
 # Each is a package here with `open_device(index)`. Those for GPUs, in order of preference, also
 # have `gpu_indices()`, which is empty where the library or driver is missing.
 _KINDS = ("cpu", "reference")
-_GPU_KINDS: tuple[str, ...] = ()
+_GPU_KINDS = ("cuda", "opencl")
 
 
 def select(name: str | None = None) -> Backend:

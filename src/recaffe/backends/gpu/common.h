@@ -1,6 +1,8 @@
 // Storage types and scalar functions, in the words that both dialects define.
 
+#ifndef UNROLL
 #define UNROLL _Pragma("unroll")
+#endif
 #define EACH(i, count) UNROLL for (uint i = 0; i < (count); i++)
 
 typedef float stored_float32;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from recaffe.graph.views import View
 ALIGNMENT = 8
 # Leaves room for the threads that overhang the last element.
 _MOST_NARROW_ELEMENTS = 2**31 - 2**24
+_DEFINED = re.compile(r"\n#define (\w+)")
 
 Argument = View | np.generic
 
@@ -114,7 +116,7 @@ class Kernel:
         group_size: int = 0,
         macros: Mapping[str, object] | None = None,
     ) -> Launch:
-        """`macros` hold for this kernel alone. A key may have parameters, as in `F(x)`."""
+        """`macros`, like those of `body`, hold for this kernel alone. A key may be `F(x)`."""
         group_size = group_size or self.target.group_size
         macros = {"GROUP_SIZE": group_size, **(macros or {})}
         lines = [f"#define {key} {_macro_text(value)}" for key, value in macros.items()]
@@ -124,9 +126,9 @@ class Kernel:
             *filter(None, self._statements),
             body,
             "}",
-            *(f"#undef {key.partition('(')[0]}" for key in macros),
         ]
         text = "\n".join(lines)
+        text += "".join(f"\n#undef {macro}" for macro in _DEFINED.findall(text))
         name = f"{self._label}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
         x, y, z = (*groups, 1, 1)[:3]
         source = text.replace("@", name, 1)

@@ -1,0 +1,41 @@
+"""Telling which layer's numbers did not fit in FP16."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from recaffe.backends.base import Backend
+from recaffe.backends.gpu.kernel import Alarm
+from recaffe.errors import DivergenceError
+from recaffe.graph.tensor import Origin
+
+_QUIET = np.array(2**31 - 1, np.int32)
+
+
+class Overflow:
+    """One net's alarm. Layers are numbered as they are compiled, so the lowest is the cause."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._word = backend.empty((), "int32")
+        self._numbers: dict[str, int] = {}
+        backend.upload(self._word, _QUIET)
+
+    def alarm(self, origins: Sequence[Origin]) -> Alarm | None:
+        """None for backward, whose overflows tell the solver to lower its loss scale."""
+        if not origins or any(origin.stage != "forward" for origin in origins):
+            return None
+        return Alarm(self._word, self._numbers.setdefault(origins[0].layer, len(self._numbers)))
+
+    def check(self) -> None:
+        """Waits, and raises an error if the alarm has gone off since the last call."""
+        number = np.empty_like(_QUIET)
+        self._backend.download(self._word, number)
+        if number != _QUIET:
+            self._backend.upload(self._word, _QUIET)
+            raise DivergenceError(
+                f"layer {[*self._numbers][int(number)]!r} overflows FP16, whose numbers end at "
+                "65504; scale the input down, or use the precision float32"
+            )

@@ -1,0 +1,57 @@
+"""What the choice of kernels depends on."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import pyopencl as cl
+
+# What multiplies in a product: float32 units, float16 units, or NVIDIA's tensor cores.
+Engine = Literal["float", "half", "tensor"]
+
+_LARGEST_GROUP = 256
+_INTEL, _NVIDIA = 0x8086, 0x10DE
+# Intel counts execution units, of which about this many share a work-group's local memory.
+_INTEL_UNITS_TOGETHER = 8
+
+
+class Hardware(NamedTuple):
+    units: int
+    group_size: int
+    local_bytes: int
+    memory_bytes: int
+    # The engine for FP16. With "float", FP16 is only a way to store numbers.
+    fp16_engine: Engine
+    is_cpu: bool
+    is_nvidia: bool
+
+    @classmethod
+    def of(cls, device: cl.Device) -> Hardware:
+        is_cpu, is_nvidia = bool(device.type & cl.device_type.CPU), device.vendor_id == _NVIDIA
+        extensions = device.extensions.split()
+        is_nvidia = is_nvidia and "cl_nv_device_attribute_query" in extensions
+        engine: Engine = "half" if "cl_khr_fp16" in extensions and not is_cpu else "float"
+        if is_nvidia and device.compute_capability_major_nv >= 8:
+            engine = "tensor"
+        together = _INTEL_UNITS_TOGETHER if device.vendor_id == _INTEL and not is_cpu else 1
+        threads = min(device.max_work_group_size, device.max_work_item_sizes[0], _LARGEST_GROUP)
+        return cls(
+            max(device.max_compute_units // together, 1),
+            1 << threads.bit_length() - 1,
+            device.local_mem_size,
+            device.global_mem_size,
+            engine,
+            is_cpu,
+            is_nvidia,
+        )
+
+    @property
+    def prologue(self) -> str:
+        """What every program starts with."""
+        lines = {
+            "#define NVIDIA": self.is_nvidia,
+            "#pragma OPENCL EXTENSION cl_khr_fp16 : enable": self.fp16_engine == "half",
+            # A CPU's compiler takes minutes over the unrolled loops, and gains little.
+            "#define UNROLL": self.is_cpu,
+        }
+        return "".join(f"{line}\n" for line, applies in lines.items() if applies)

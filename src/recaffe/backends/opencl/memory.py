@@ -1,0 +1,48 @@
+"""Device buffers, and a count of them, since OpenCL cannot say how much memory is free."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import weakref
+
+import pyopencl as cl
+
+from recaffe.backends.opencl.failures import LESS_MEMORY, explained
+from recaffe.errors import DeviceError
+
+_serials = itertools.count()
+
+
+class DeviceMemory:
+    __slots__ = ("__weakref__", "buffer", "nbytes", "serial")
+
+    def __init__(self, buffer: cl.Buffer, nbytes: int) -> None:
+        self.buffer, self.nbytes = buffer, nbytes
+        # Tells allocations apart without keeping them alive.
+        self.serial = next(_serials)
+
+
+class Allocator:
+    def __init__(self, name: str, context: cl.Context, total: int, is_shared: bool) -> None:
+        self._name, self._context, self.total = name, context, total
+        self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if is_shared else 0)
+        self.used = 0
+
+    def allocate(self, size: int) -> DeviceMemory:
+        if self.used + size > self.total:
+            gc.collect()
+        if self.used + size > self.total:
+            raise DeviceError(
+                f"{self._name} is out of memory: {size / 2**20:,.0f} MiB more were needed, with "
+                f"{self.used / 2**20:,.0f} of its {self.total / 2**20:,.0f} MiB in use. "
+                f"{LESS_MEMORY}"
+            )
+        with explained(self._name):
+            memory = DeviceMemory(cl.Buffer(self._context, self._flags, max(size, 1)), size)
+        self.used += size
+        weakref.finalize(memory, self._release, size).atexit = False
+        return memory
+
+    def _release(self, size: int) -> None:
+        self.used -= size

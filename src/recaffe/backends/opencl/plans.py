@@ -1,0 +1,129 @@
+"""The ways to compute a product, ranked by a model of their cost.
+
+Costs are in cycles of a compute unit that does 128 multiply-adds in each. The constants were
+fitted on an NVIDIA H100; where a device differs, `recaffe tune` races the leaders.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from recaffe.backends.gpu.kernel import ceil_div
+from recaffe.backends.opencl.hardware import Engine, Hardware
+from recaffe.backends.opencl.kernels.gemm import Tile
+
+_TILES: dict[Engine, list[Tile]] = {
+    "float": [
+        Tile(128, 128, 8, 8, 16),
+        Tile(128, 128, 8, 8, 8),
+        Tile(128, 64, 8, 8, 16),
+        Tile(64, 128, 8, 8, 16),
+        Tile(128, 96, 8, 12, 8),
+        Tile(64, 64, 8, 4, 16),
+        Tile(128, 32, 8, 4, 16),
+        Tile(32, 32, 4, 4, 16),
+        Tile(16, 64, 4, 4, 16),
+    ],
+    # Partial sums need registers of their own.
+    "half": [
+        Tile(128, 64, 8, 4, 16),
+        Tile(64, 64, 8, 4, 16),
+        Tile(128, 32, 8, 4, 16),
+        Tile(32, 32, 4, 4, 16),
+        Tile(16, 64, 4, 4, 16),
+    ],
+    "tensor": [
+        Tile(128, 128, 8, 8, 16),
+        Tile(128, 64, 8, 8, 16),
+        Tile(64, 64, 4, 8, 16),
+        Tile(128, 32, 4, 8, 16),
+        Tile(32, 64, 4, 8, 16),
+    ],
+}
+_SPEEDS = {"float": 1.0, "half": 1.6, "tensor": 6.0}
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_LEAST_TERMS_A_SPLIT = 64
+_MOST_RACED = 8
+
+_LANES = 128
+_BYTES_A_CYCLE = 11
+_LAUNCH_CYCLES = 5000
+# What a tile's start and end cost, as terms of its sums.
+_FIXED_TERMS = 24
+_LOCAL_READ_COST, _GLOBAL_READ_COST = 1.0, 8.0
+_THREADS_TO_FILL_A_UNIT = 384
+# Winograd's planes may take this share of the device's memory.
+_SCRATCH_SHARE = 1 / 16
+
+
+class Plan(NamedTuple):
+    tile: Tile
+    # Among how many work-groups each sum is split.
+    splits: int = 1
+    # The side of Winograd's patches, or 0 for the direct product.
+    patch: int = 0
+
+    def __str__(self) -> str:
+        words = [f"winograd{self.patch}" if self.patch else "gemm", str(self.tile)]
+        return " ".join(words + [f"split {self.splits}"] * (self.splits > 1))
+
+
+class Product(NamedTuple):
+    """`batch` products of `rows` by `terms` and `terms` by `columns`: one way to do an op."""
+
+    batch: int
+    rows: int
+    columns: int
+    terms: int
+    patch: int = 0
+    # What Winograd's transforms read and write.
+    moved_bytes: int = 0
+
+
+def tiles(hardware: Hardware, engine: Engine) -> list[Tile]:
+    return [
+        tile
+        for tile in _TILES[engine]
+        if tile.threads <= hardware.group_size and tile.local_bytes(engine) <= hardware.local_bytes
+    ]
+
+
+@functools.lru_cache(1024)
+def ranked(hardware: Hardware, engine: Engine, products: tuple[Product, ...]) -> list[Plan]:
+    """The likeliest plans, best first. Those that differ only in their splits come last."""
+    costs = {
+        plan: cost(hardware, engine, product, plan)
+        for product in products
+        if product.moved_bytes <= hardware.memory_bytes * _SCRATCH_SHARE
+        for plan in _plans(hardware, engine, product)
+    }
+    handicapped: dict[Plan, float] = {}
+    for plan in sorted(costs, key=costs.__getitem__)[: 8 * _MOST_RACED]:
+        alike = [other for other in handicapped if other.patch == plan.patch]
+        same_tile = sum(other.tile == plan.tile for other in alike)
+        handicapped[plan] = costs[plan] * (1 + 0.04 * len(alike) + 0.15 * same_tile)
+    return sorted(handicapped, key=handicapped.__getitem__)[:_MOST_RACED]
+
+
+def _plans(hardware: Hardware, engine: Engine, product: Product) -> Iterator[Plan]:
+    most = max(product.terms // _LEAST_TERMS_A_SPLIT, 1)
+    for tile in tiles(hardware, engine):
+        yield from (Plan(tile, splits, product.patch) for splits in _SPLITS if splits <= most)
+
+
+def cost(hardware: Hardware, engine: Engine, product: Product, plan: Plan) -> float:
+    (batch, rows, columns, terms, patch, moved), (tile, splits, _) = product, plan
+    groups = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * splits
+    turns = max(ceil_div(groups, hardware.units), 1)
+    step = tile.step(engine)
+    length = ceil_div(terms, splits * step) * step + _FIXED_TERMS
+    each = 1 + _LOCAL_READ_COST * (1 / tile.own_rows + 1 / tile.own_columns)
+    each = each / _SPEEDS[engine] + _GLOBAL_READ_COST * (1 / tile.rows + 1 / tile.columns)
+    idleness = max(_THREADS_TO_FILL_A_UNIT / (turns * tile.threads), 1) ** 0.5
+    cycles = turns * tile.rows * tile.columns * length * each * idleness / _LANES
+    launches = 1 + 2 * bool(patch)
+    if splits > 1:
+        moved, launches = moved + 8 * splits * batch * rows * columns, launches + 1
+    return float(cycles + moved / (_BYTES_A_CYCLE * hardware.units) + launches * _LAUNCH_CYCLES)

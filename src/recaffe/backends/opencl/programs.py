@@ -1,0 +1,90 @@
+"""Building kernels: many to a program, on several threads, and once for all processes."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import pyopencl as cl
+
+from recaffe.backends import cache
+from recaffe.backends.gpu.dialect import OPENCL
+from recaffe.backends.gpu.kernel import Launch
+from recaffe.errors import DeviceError
+
+_OPTIONS = ["-cl-std=CL1.2", "-w"]
+# Starting a compiler costs about as much as a few small kernels.
+_LEAST_KERNELS_A_THREAD = 3
+_LOG_LINES = 20
+
+
+class Programs:
+    """Kernels are built when the first is needed, together with all that were announced.
+
+    The cache has an entry for each program's binary, and one for each kernel that names it.
+    """
+
+    def __init__(self, name: str, context: cl.Context, identity: str, prologue: str) -> None:
+        self._name, self._context, self._prologue = name, context, prologue
+        header = hashlib.sha256((prologue + OPENCL.program([])).encode()).hexdigest()
+        self._prefix = f"{identity}\n{_OPTIONS}\n{header}\n"
+        self._announced: dict[str, Launch] = {}
+        self._built: dict[str, cl.Program] = {}
+        self._lock = threading.Lock()
+
+    def announce(self, launches: Iterable[Launch]) -> None:
+        with self._lock:
+            self._announced.update({x.name: x for x in launches if x.name not in self._built})
+
+    def kernel(self, launch: Launch) -> cl.Kernel:
+        """A new object, with arguments of its own."""
+        with self._lock:
+            if launch.name not in self._built:
+                wanted, self._announced = self._announced | {launch.name: launch}, {}
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", cl.CompilerWarning)
+                    self._build_all([x for x in wanted.values() if not self._load(x.name)])
+        return cl.Kernel(self._built[launch.name], launch.name)
+
+    def _load(self, name: str) -> bool:
+        names = None if name in self._built else cache.load("opencl", self._prefix + name)
+        binary = names and cache.load("opencl", f"{self._prefix}binary of {names.decode()}")
+        if names and binary:
+            try:
+                program = cl.Program(self._context, self._context.devices, [binary]).build(_OPTIONS)
+            except cl.Error:
+                return False
+            self._built.update(dict.fromkeys(names.decode().split(), program))
+        return name in self._built
+
+    def _build_all(self, launches: Sequence[Launch]) -> None:
+        if not launches:
+            return
+        # A CPU's driver compiles one program at a time, whatever the threads.
+        cores = 1 if self._context.devices[0].type & cl.device_type.CPU else os.cpu_count() or 1
+        count = max(min(cores, len(launches) // _LEAST_KERNELS_A_THREAD), 1)
+        by_size = sorted(launches, key=lambda launch: len(launch.source))
+        with ThreadPoolExecutor(count, "recaffe-opencl") as pool:
+            list(pool.map(self._build, [by_size[first::count] for first in range(count)]))
+
+    def _build(self, launches: Sequence[Launch]) -> None:
+        source = self._prologue + OPENCL.program(launches)
+        # Wrapping the bare program keeps PyOpenCL from caching it a second time.
+        program = cl.Program(cl._cl._Program(self._context, source))
+        try:
+            program.build(_OPTIONS)
+        except cl.Error as error:
+            log = "\n".join([line for line in str(error).splitlines() if line][:_LOG_LINES])
+            raise DeviceError(
+                f"the driver of {self._name} could not build our kernels. Update the driver, or "
+                f"choose another device, and report this:\n{log}"
+            ) from None
+        names = " ".join(launch.name for launch in launches)
+        if cache.store("opencl", f"{self._prefix}binary of {names}", program.binaries[0]):
+            for launch in launches:
+                cache.store("opencl", self._prefix + launch.name, names.encode())
+        self._built.update(dict.fromkeys(names.split(), program))
