@@ -34,6 +34,15 @@ class Problem(NamedTuple):
     # Whether the weights are prepared once, rather than on every run.
     stable: bool
 
+    def __str__(self) -> str:
+        shapes = " to ".join("x".join(map(str, shape)) for shape in (self.x, self.y))
+        names = ("kernel", "stride", "pad", "dilation")
+        window = ", ".join(
+            f"{n} {'x'.join(map(str, v))}" for n, v in zip(names, self.window, strict=True)
+        )
+        use = "inference" if self.stable else "training"
+        return f"{self.direction} {shapes}, {window}, {self.groups} groups, {self.dtype} {use}"
+
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.y) * self.x[1] // self.groups * math.prod(self.window.kernel)

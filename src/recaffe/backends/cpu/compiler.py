@@ -1,37 +1,65 @@
-"""The CPU's choices in the shared pipeline."""
+"""The CPU as a device, and its choices in the shared pipeline."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
-from recaffe.backends.base import Backend, Options
-from recaffe.backends.cpu import algorithms, rules
+from recaffe.backends.base import Compiler, Options
+from recaffe.backends.cpu import algorithms, precision, rules
+from recaffe.backends.cpu.algorithms import Algorithm, Problem
 from recaffe.backends.cpu.codegen.jit import Jit
+from recaffe.backends.cpu.codegen.target import Target
 from recaffe.backends.cpu.executable import CpuExecutable
 from recaffe.backends.cpu.kernels.launch import Launch, Machine
 from recaffe.backends.cpu.lower import lower
+from recaffe.backends.cpu.quantize import quantize
 from recaffe.backends.cpu.select import select_kernels
 from recaffe.backends.cpu.team import Team
+from recaffe.backends.cpu.trial import Trial, time_convolution
+from recaffe.backends.host import HostBackend
 from recaffe.backends.pipeline import Executable, PipelineCompiler
 from recaffe.graph.passes.layout import Step
+from recaffe.graph.passes.precision import narrow
 from recaffe.graph.tensor import Function, Node
 
 
-class CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
-    def __init__(
-        self, backend: Backend, options: Options, machine: Machine, jit: Jit, team: Team
-    ) -> None:
-        self._machine, self._jit, self._team = machine, jit, team
+class CpuBackend(HostBackend):
+    name = "cpu"
+
+    def __init__(self, target: Target, threads: int) -> None:
+        self.machine = Machine(target, threads)
+        self.jit = Jit(target)
+        self.team = Team(self.jit, threads)
+
+    def compiler(self, options: Options) -> Compiler:
+        return _CpuCompiler(self, options)
+
+
+class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
+    def __init__(self, backend: CpuBackend, options: Options) -> None:
+        self._cpu, self._machine = backend, backend.machine
+        self._precision = precision.usable(self._machine.target, options.precision)
         super().__init__(backend, options)
 
     def device_description(self) -> str:
         return repr(self._machine)
 
     def select(self, function: Function) -> Function:
-        return select_kernels(function, self._machine, "float32", self._choose)
+        if self._precision == "int8":
+            function = quantize(function, self.options.ranges(function))
+        dtype = "float32"
+        if self._precision != "float32" and precision.has_bf16(self._machine.target):
+            function, dtype = narrow(function, "bfloat16"), "bfloat16"
+        return select_kernels(function, self._machine, dtype, self._choose)
 
-    def _choose(self, problem: algorithms.Problem) -> algorithms.Algorithm:
-        return algorithms.candidates(self._machine, problem)[0]
+    def _choose(self, problem: Problem) -> Algorithm:
+        candidates = algorithms.candidates(self._machine, problem)
+        return self.tuner.choose(str(problem), candidates, functools.partial(self._time, problem))
+
+    def _time(self, problem: Problem, algorithm: Algorithm) -> Trial:
+        compiler = _CpuCompiler(self._cpu, Options())
+        return time_convolution(self._cpu, compiler, self._machine, problem, algorithm)
 
     def takes_epilogue(self, node: Node) -> bool:
         return rules.takes_epilogue(node)
@@ -40,4 +68,4 @@ class CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
         return lower(self._machine, step)
 
     def link(self, steps: Sequence[Step], lowered: Sequence[Sequence[Launch]]) -> Executable:
-        return CpuExecutable(self._jit, self._team, steps, lowered)
+        return CpuExecutable(self._cpu.jit, self._cpu.team, steps, lowered)

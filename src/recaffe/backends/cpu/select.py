@@ -151,6 +151,10 @@ def convolve(
     else:
         x = _padded(first.astype(dtype), whole_words, window.pad, _reach(problem))
         op = cpu.Direct(window, groups, problem.flops, planar)
+    if dtype == "int8":
+        # The kernel adds 128 to each signed input.
+        excess = second.sum(range(1, second.ndim)).reshape((shape[1],) + (1,) * (len(shape) - 2))
+        return graph.apply(op, [x, panels], shape, stored) - excess * 128
     return graph.apply(op, [x, panels], shape, stored)
 
 
