@@ -23,6 +23,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from recaffe.cli import devices
 from recaffe.cli.flags import Parser, comma_list
+from recaffe.cli.model_files import quieten
 from recaffe.detection import Detections, Detector, Frame, draw
 from recaffe.detection.frames import Footage, is_image, open_footage
 from recaffe.errors import DataError, UsageError
@@ -70,6 +71,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    quieten(flags)
     _check_targets(flags)
     footage = open_footage(flags.input)
     settings = {name: getattr(flags, name) for name in _DETECTOR_FLAGS.split()}
@@ -107,9 +109,8 @@ def run(flags: argparse.Namespace) -> None:
         if not pictures:
             raise DataError(f"{flags.input}: none of its pictures could be read.")
     rate = pictures / (time.perf_counter() - started)
-    log.info(
-        "Found %d object(s) in %d picture(s), at %.1f frames a second.", objects, pictures, rate
-    )
+    summary = f"{objects} object(s) in {pictures} picture(s), at {rate:.1f} frames a second."
+    print("Found", summary, file=sys.stderr)
     if unreadable:
         log.warning("%d picture(s) could not be read.", unreadable)
     elif footage.count and pictures < footage.count:

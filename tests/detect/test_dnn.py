@@ -1,0 +1,111 @@
+"""`recaffe.dnn` beside OpenCV 4's `cv2.dnn`."""
+
+import cv2
+import numpy as np
+import pytest
+
+from benchmarks.detection_models import RFB, YUFACE
+from recaffe import dnn
+from recaffe.errors import UsageError
+from tests.support.numbers import assert_close
+
+
+def test_the_constants_are_opencvs():
+    names = [name for name in dnn.__all__ if name.startswith("DNN_")]
+    assert names
+    assert [getattr(dnn, name) for name in names] == [getattr(cv2.dnn, name) for name in names]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_blobs_have_opencvs_values(dtype):
+    random = np.random.default_rng(0)
+    for trial in range(150):
+        channels = [(), (3,), (3,), (4,)][trial % 4]
+        shapes = random.integers(1, 60, (2, 2)) * (2 if trial % 5 == 0 else 1)
+        images = [random.integers(0, 256, (*shape, *channels)).astype(dtype) for shape in shapes]
+        size = shapes[0, ::-1] // 2 if trial % 5 == 0 else random.integers(1, 70, 2)
+        keywords = {
+            "scalefactor": random.choice([1, 1 / 255]),
+            "size": None if trial % 7 == 0 else tuple(size.tolist()),
+            "mean": [None, 127.5, (104, 117, 123)][trial % 3],
+            "swapRB": bool(channels and random.integers(2)),
+            "crop": bool(random.integers(2)),
+        }
+        actual, expected = (m.blobFromImages(images, **keywords) for m in (dnn, cv2.dnn))
+        assert actual.dtype == expected.dtype
+        assert_close(actual, expected, 1e-6 if dtype == np.uint8 else 1e-4, f"trial {trial}")
+
+
+def test_a_photograph_is_resized_to_the_last_bit(nano):
+    image = cv2.imread(str(nano.dog))[::-1, 5:]
+    actual, expected = (
+        m.blobFromImage(image, 1, (416, 320), ddepth=cv2.CV_8U) for m in (dnn, cv2.dnn)
+    )
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_suppression_keeps_what_opencv_keeps():
+    random = np.random.default_rng(0)
+    for trial in range(200):
+        boxes = random.integers(0, 30, (trial, 4)) * (1 if trial % 2 else 0.37)
+        scores = (random.integers(0, 20, trial) / 20).tolist()
+        arguments = boxes.tolist(), scores, 0.3, random.uniform(0.1, 0.9), random.choice([1, 0.9])
+        actual, expected = (m.NMSBoxes(*arguments, trial % 3 * 20) for m in (dnn, cv2.dnn))
+        assert type(actual) is type(expected)
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize("model", [RFB, YUFACE], ids=lambda model: model.name)
+def test_trained_detectors_give_opencvs_outputs(device, corpus, nano, model):
+    files = [str(path) for path in model.files(corpus)]
+    ours, theirs = (module.readNetFromCaffe(*files) for module in (dnn, cv2.dnn))
+    assert ours.getLayerNames() == theirs.getLayerNames()
+    names = theirs.getUnconnectedOutLayersNames()
+    assert ours.getUnconnectedOutLayersNames() == names
+    images = [cv2.imread(str(path)) for path in (nano.dog, nano.eagle)]
+    for batch in (images[:1], images)[: 2 if model is YUFACE else 1]:
+        for net in (ours, theirs):
+            net.setInput(cv2.dnn.blobFromImages(batch, model.scale, model.size, model.mean))
+        for actual, expected in zip(ours.forward(names), theirs.forward(names), strict=True):
+            assert_close(actual, expected)
+
+
+def test_every_layers_result_is_opencvs_though_later_ones_work_in_place(device, corpus):
+    model = corpus / "kpzhang93+MTCNN_face_detection_alignment/code/codes/MTCNNv2/model/det1"
+    files = model.with_suffix(".caffemodel"), model.with_suffix(".prototxt")
+    ours, theirs = (module.readNet(*map(str, files)) for module in (dnn, cv2.dnn))
+    buffered = dnn.readNetFromCaffe(*(np.fromfile(path, np.uint8) for path in files[::-1]))
+    names = theirs.getLayerNames()
+    # Otherwise OpenCV gives a convolution's result after the activation that it has fused.
+    theirs.enableFusion(False)
+    for size in ((20, 31), (12, 12)):
+        blob = np.random.default_rng(0).uniform(0, 255, (2, 3, *size)).astype(np.float32)
+        for net in (ours, buffered, theirs):
+            net.setInput(blob, "data", 1 / 128, (120, 125, 130))
+        first = ours.forward("conv1")
+        assert_close(buffered.forward(), theirs.forward())
+        for actual, expected in zip(ours.forward(names), theirs.forward(names), strict=True):
+            assert_close(actual, expected)
+        assert_close(first, theirs.forward("conv1"))
+    assert ours.getLayer(ours.getLayerId(names[-1])).type == "Softmax"
+
+
+def test_an_absent_gpu_falls_back_to_the_cpu_with_a_warning(monkeypatch, caplog, nano):
+    monkeypatch.setattr("recaffe.backends.gpu_names", list)
+    net = dnn.readNet(*nano.darknet)
+    net.setPreferableBackend(dnn.DNN_BACKEND_CUDA)
+    net.setPreferableTarget(dnn.DNN_TARGET_CUDA)
+    assert "using the CPU" in caplog.text
+
+
+def test_mistakes_are_named(nano):
+    net = dnn.readNet(*nano.darknet)
+    with pytest.raises(UsageError, match="call setInput before forward"):
+        net.forward()
+    net.setInput(np.zeros((1, 3, 32, 32)))
+    with pytest.raises(UsageError, match="no layer 'yolo_82'"):
+        net.forward(["yolo_82"])
+    with pytest.raises(UsageError, match="the image is None"):
+        dnn.blobFromImage(None)
+    with pytest.raises(UsageError, match="only Caffe's and Darknet's"):
+        dnn.readNet("model.onnx")
