@@ -1,7 +1,17 @@
+import pytest
+
+from tests.support import devices
+
 # One entry for each back end that the harness compares with the reference.
-TUNED_DEVICES = ["cpu", "opencl:0"]
+TUNED_DEVICES = ["cpu", "opencl:0", devices.CUDA]
 
 
 def pytest_generate_tests(metafunc):
     if "tuned_device" in metafunc.fixturenames:
         metafunc.parametrize("tuned_device", metafunc.config.getoption("--device") or TUNED_DEVICES)
+
+
+@pytest.fixture(autouse=True)
+def _skip_without_cuda(request):
+    if "tuned_device" in request.fixturenames and request.node.get_closest_marker("gpu"):
+        devices.open_or_skip("cuda:0", request.config)

@@ -8,7 +8,8 @@ import pytest
 from recaffe import backends
 from recaffe.errors import DeviceError
 
-DEVICES = ("reference", "cpu")
+CUDA = pytest.param("cuda:0", marks=pytest.mark.gpu)
+DEVICES = ("reference", "cpu", CUDA)
 
 
 def names(config):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.errors import DeviceError
 from recaffe.graph.ops import Convolution, ConvolutionDataGradient, MatrixProduct, Shape
 from recaffe.graph.passes.fold import stable_values
 from recaffe.graph.tensor import ITEM_SIZES, Function, Origin, Tensor
@@ -65,6 +66,14 @@ class Memory(NamedTuple):
     total: int
 
 
+class OutOfMemory(DeviceError):
+    """The bytes that the process wanted in all, and could have. The net adds what would fit."""
+
+    def __init__(self, message: str, needed: int = 0, available: int = 0) -> None:
+        super().__init__(message)
+        self.needed, self.available = needed, available
+
+
 class Program(ABC):
     """A compiled function."""
 
@@ -99,6 +108,8 @@ class Backend(ABC):
     name: str
     # Whether waiting for a result leaves the device idle, so that callers should put it off.
     asynchronous = False
+    # DLPack's type and number of the device, if `export` works.
+    dlpack_device: tuple[int, int] | None = None
 
     @abstractmethod
     def compiler(self, options: Options) -> Compiler: ...
@@ -124,6 +135,10 @@ class Backend(ABC):
     def memory(self) -> Memory | None:
         """None where the device does not say. Nets too large for it are refused before they run."""
         return None
+
+    def export(self, view: View, owner: object, request: dict[str, Any]) -> Any:
+        """What `__dlpack__(**request)` returns for a dense view. It keeps `owner` alive."""
+        raise NotImplementedError
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for everything asked for so far."""

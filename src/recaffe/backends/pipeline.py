@@ -65,6 +65,9 @@ class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
     def lower(self, step: Step) -> Lowered:
         """Choose kernels. Buffers have no place yet, and the step may still ask for scratch."""
 
+    def extend_lifetimes(self, steps: Sequence[Step]) -> None:
+        """Before buffers are placed, keep some alive for longer, as a later step's scratch."""
+
     @abstractmethod
     def link(self, steps: Sequence[Step], lowered: Sequence[Lowered]) -> Executable:
         """Every buffer now has its slot and offset."""
@@ -130,6 +133,7 @@ class _Placed(Program):
         function = fuse(function, compiler.takes_epilogue)
         layout = lay_out(function, [*inputs, *prepared], compiler)
         lowered = [compiler.lower(step) for step in layout.steps]
+        compiler.extend_lifetimes(layout.steps)
         self._arena_bytes, lasting = plan_memory(layout, len(function.inputs))
         self._lasting = []
         for buffer in lasting:

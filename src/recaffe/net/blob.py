@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,21 @@ MOST_ELEMENTS = 1 << 36
 # Below this many bytes, asking the system how much memory there is costs more than it saves.
 WORTH_CHECKING = 256 << 20
 _ADVICE = "check the sizes, or use a smaller batch and raise iter_size"
+# kDLCPU in dlpack.h.
+_DLPACK_HOST = 1, 0
+
+
+class _Exported(NamedTuple):
+    """What `from_dlpack` takes."""
+
+    cell: Cell
+    shape: Shape
+
+    def __dlpack__(self, **request: Any) -> Any:
+        return self.cell.export(self.shape, request)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.cell.backend.dlpack_device or _DLPACK_HOST
 
 
 class Blob:
@@ -43,6 +58,18 @@ class Blob:
     @property
     def diff(self) -> NDArray[np.float32]:
         return self.diff_cell.lend(self.shape)
+
+    def __dlpack__(self, **request: Any) -> Any:
+        """`torch.from_dlpack(blob)` is `data`, on the device that has it."""
+        return _Exported(self.data_cell, self.shape).__dlpack__(**request)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _Exported(self.data_cell, self.shape).__dlpack_device__()
+
+    @property
+    def dlpack_diff(self) -> _Exported:
+        """The same for `diff`."""
+        return _Exported(self.diff_cell, self.shape)
 
     @property
     def count(self) -> int:

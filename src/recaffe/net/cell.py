@@ -28,6 +28,10 @@ class _Loan:
         self.__array_interface__ = interface
 
 
+class _Share:
+    """Held by every tensor of another library that lies on a cell's device memory."""
+
+
 class Weights:
     """`stamp` is replaced whenever any weight may have changed, so plans need not ask each."""
 
@@ -57,6 +61,7 @@ class Cell:
         # A weight as it was lent, so that merely looking at it repacks nothing.
         self._as_lent: NDArray[Any] | None = None
         self._loan: Callable[[], _Loan | None] = _no_loan
+        self._share: Callable[[], _Share | None] | None = None
         self._produce: Callable[[Cell], None] | None = None
 
     @property
@@ -69,13 +74,15 @@ class Cell:
 
     @property
     def is_lent(self) -> bool:
-        return self._loan() is not None
+        return self._loan() is not None or self._share is not None
 
     def shows(self, view: View) -> bool:
         return self._device is view
 
     def lend(self, shape: Shape) -> NDArray[Any]:
         """A writable view. Passes see what is written to it, and it sees what they write."""
+        if self._share:
+            self._expect_shared_writes()
         flat = self._fetch(shape)
         self._watch()
         loan = self._loan()
@@ -85,12 +92,26 @@ class Cell:
             self._loan = weakref.ref(loan)
         return np.asarray(loan)[: flat.size].reshape(shape)
 
+    def export(self, shape: Shape, request: dict[str, Any]) -> Any:
+        """As `lend`, but a DLPack capsule, and of the device's memory where that is possible."""
+        if self.backend.dlpack_device is None:
+            return self.lend(shape).__dlpack__(**request)
+        share = (self._share and self._share()) or _Share()
+        view = self.in_own_storage(shape)
+        self._share = weakref.ref(share)
+        self.written()
+        return self.backend.export(view, (share, view.memory), request)
+
     def peek(self, shape: Shape) -> NDArray[Any]:
         """The contents, to be read at once and not written."""
+        if self._share:
+            self._expect_shared_writes()
         return self._fetch(shape).reshape(shape)
 
     def copy(self, shape: Shape) -> NDArray[Any]:
         """The contents in a new array, leaving no mirror behind."""
+        if self._share:
+            self._expect_shared_writes()
         if self._host_is_current or self._device is None or self._device.shape != shape:
             return self.peek(shape).copy()
         array = np.empty(shape, self.dtype)
@@ -123,6 +144,8 @@ class Cell:
 
     def bind(self, view: View | None) -> None:
         """Make the contents those of `view`, which a program has just written."""
+        if self._share and view is not self._own:
+            view = self._shown_to_sharers(view)
         self._device, self._produce, self._as_lent = view, None, None
         self._host_is_current = self._host_may_be_newer = False
         self.version += 1
@@ -139,6 +162,8 @@ class Cell:
 
     def on_device(self, shape: Shape) -> View:
         """The current contents, in whatever layout they have."""
+        if self._share:
+            self._expect_shared_writes()
         view = self._device
         if view is not None and not self._host_may_be_newer and view.shape == shape:
             return view
@@ -174,6 +199,9 @@ class Cell:
         self._own = view
 
     def move_to(self, backend: Backend) -> None:
+        if self._share:
+            self._expect_shared_writes()
+            self._share = None
         if self._device is not None and self._device.size == math.prod(self.shape):
             self._fetch(self.shape)
         self.backend, self._device, self._own, self._as_lent = backend, None, None, None
@@ -195,8 +223,30 @@ class Cell:
             self._host_is_current, self._as_lent = False, None
         return view
 
+    def _expect_shared_writes(self) -> None:
+        """Take the device's copy for the newer one, unless the host's has really been changed."""
+        assert self._share is not None
+        is_over, mirror = self._share() is None, self._host[: math.prod(self.shape)]
+        is_untouched = not self._host_may_be_newer or _same_bytes(self._as_lent, mirror)
+        if self._device is not None and self._device is self._own and is_untouched:
+            self.written()
+        if is_over:
+            self._share = None
+        self._note_change()
+
+    def _shown_to_sharers(self, view: View | None) -> View | None:
+        own = self._own
+        if own is None or not (self._share and self._share()) or (view or own).shape != own.shape:
+            self._share = None
+            return view
+        if view is None:
+            self.backend.upload(own, np.zeros(own.shape, own.dtype))
+        else:
+            self.backend.copy(view, own)
+        return own
+
     def _watch(self) -> None:
-        if self._is_weight:
+        if self._is_weight or self._share:
             self._note_change()
             if self._device is not None and self._as_lent is None and not self._host_may_be_newer:
                 self._as_lent = self._host[: math.prod(self.shape)].copy()

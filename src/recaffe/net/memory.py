@@ -54,17 +54,18 @@ def check_room(backend: Backend, needed: int, batch: int, *, is_first: bool) -> 
     room = memory.available if is_first else memory.total
     if needed <= room:
         return
+    raise DeviceError(
+        f"a batch of {batch} needs at least {needed / 2**30:.1f} GiB, and {backend.name} has "
+        f"{room / 2**30:.1f} GiB; {what_fits(needed, room, batch)}"
+    )
+
+
+def what_fits(needed: int, room: int, batch: int) -> str:
     # The estimate is a floor, so the advice leaves as much again to spare.
     fitting = [
         n for n in range(1, min(batch, 4096)) if batch % n == 0 and 2 * needed * n <= room * batch
     ]
-    advice = "use a smaller input or a smaller net"
-    if batch > 1:
-        size = max(fitting, default=1)
-        advice = (
-            f"use a batch of {size}, and {batch // size} times the iter_size to train as before"
-        )
-    raise DeviceError(
-        f"a batch of {batch} needs at least {needed / 2**30:.1f} GiB, and {backend.name} has "
-        f"{room / 2**30:.1f} GiB; {advice}"
-    )
+    if batch <= 1:
+        return "use a smaller input or a smaller net"
+    size = max(fitting, default=1)
+    return f"use a batch of {size}, and {batch // size} times the iter_size to train as before"

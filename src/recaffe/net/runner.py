@@ -8,12 +8,14 @@ from typing import Literal
 
 import numpy as np
 
-from recaffe.backends.base import Timing
+from recaffe.backends.base import OutOfMemory, Timing
+from recaffe.errors import DeviceError
 from recaffe.graph.views import View
 from recaffe.net import debug
 from recaffe.net.build import size_tops
 from recaffe.net.cache import Pass
 from recaffe.net.cell import Cell
+from recaffe.net.memory import what_fits
 from recaffe.net.planner import Planner, Update
 from recaffe.net.segment import Segment, cut
 from recaffe.net.site import errors_at
@@ -267,7 +269,12 @@ class Runner:
                 blob.diff_cell.assign(np.full(shape, weight, np.float32))
 
     def _run(self, chosen: Pass) -> list[View]:
-        inputs = chosen.plan.run(self.timings)
+        try:
+            inputs = chosen.plan.run(self.timings)
+        except OutOfMemory as error:
+            batch = next((top.shape[0] for s in self._sites for top in s.tops if top.shape), 1)
+            advice = what_fits(error.needed, error.available, batch)
+            raise DeviceError(f"{error}; {advice}") from None
         for cell in chosen.zeroed:
             cell.clear()
         return inputs

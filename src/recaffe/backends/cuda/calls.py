@@ -1,0 +1,159 @@
+"""Lowering the steps that cuDNN and cuBLAS compute."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from recaffe.backends.cuda import cublas, cudnn, own_ops
+from recaffe.backends.cuda.epilogues import Finish, as_finish
+from recaffe.backends.cuda.launch import Call, Launch, Unsupported, without_place
+from recaffe.backends.cuda.trials import FAILED, Result, Trials
+from recaffe.backends.gpu.kernel import Target
+from recaffe.backends.gpu.maps import map_launch
+from recaffe.backends.gpu.walk import unfuse
+from recaffe.backends.tuning import Tuner
+from recaffe.errors import DeviceError
+from recaffe.graph import ops
+from recaffe.graph.passes.layout import Step
+from recaffe.graph.scalar import COPY
+from recaffe.graph.views import Order, View, channels_last, dense_strides, plain_order
+
+if TYPE_CHECKING:
+    from recaffe.backends.cuda.runtime import Runtime
+
+Heavy = own_ops.LibraryConvolution | own_ops.Pointwise | own_ops.Products | ops.MatrixProduct
+
+# How far down a library's own ranking of its algorithms the tuner looks.
+_RANKS = range(5)
+
+
+def library_order(op: ops.Op, rank: int) -> Order:
+    """That in which the library writes."""
+    is_image = isinstance(op, own_ops.Pointwise | own_ops.LibraryConvolution)
+    is_planar = isinstance(op, own_ops.LibraryConvolution) and op.planar
+    return channels_last(rank) if is_image and not is_planar else plain_order(rank)
+
+
+class Libraries:
+    def __init__(
+        self, runtime: Runtime, target: Target, tensor_cores: bool, tuner: Tuner, trials: Trials
+    ) -> None:
+        self._runtime, self._target, self._tensor_cores = runtime, target, tensor_cores
+        self._tuner, self._trials = tuner, trials
+
+    def supports(self, step: Step) -> bool:
+        with contextlib.suppress(Unsupported):
+            return bool(self._whole(step, 0))
+        return False
+
+    def lower(self, step: Step) -> list[Launch]:
+        """One call if the library can do it all, or else a call and then a map."""
+        if not self.supports(replace(step, scratch=[])):
+            return self._in_two(step)
+        ways = [functools.partial(self._whole, rank=rank) for rank in _RANKS]
+        return self._fastest(step, [*ways, *[self._in_two] * isinstance(step.op, ops.Fused)])
+
+    def _in_two(self, step: Step) -> list[Launch]:
+        op, inputs, (expression, operands, outputs) = unfuse(step)
+        shape, dtype = outputs[0].shape, inputs[0].dtype
+        # cuDNN writes the type that it reads. cuBLAS can also write float32.
+        if not isinstance(op, own_ops.LibraryConvolution) and outputs[0].dtype != dtype:
+            dtype = "float32"
+        strides = dense_strides(shape, library_order(op, len(shape)))
+        result = step.new_scratch(shape, dtype)._replace(strides=strides)
+        core = Step(op, inputs, [result], step.origins, step.scratch)
+        try:
+            first = self._fastest(core, [functools.partial(self._whole, rank=n) for n in _RANKS])
+        except Unsupported:
+            shapes = " and ".join(str(view.shape) for view in inputs)
+            raise DeviceError(f"NVIDIA's libraries have no kernel for {op} on {shapes}") from None
+        return [*first, map_launch(self._target, expression, [result, *operands], outputs)]
+
+    def _fastest(self, step: Step, ways: list[Callable[[Step], list[Launch]]]) -> list[Launch]:
+        @functools.cache
+        def stand_in() -> Step:
+            inputs, outputs = (
+                [self._trials.noise(*view[2:], without_place(view).offset) for view in views]
+                for views in (step.inputs, step.outputs)
+            )
+            return Step(step.op, inputs, outputs, ())
+
+        def measure(way: int) -> Result:
+            trial = replace(stand_in(), scratch=[])
+            try:
+                return self._trials.of_launches(trial, ways[way](trial))
+            except Unsupported:
+                return FAILED
+
+        views = [without_place(view)[1:] for view in step.inputs + step.outputs]
+        way = self._tuner.choose(f"{step.op} {views}", range(len(ways)), measure)
+        with contextlib.suppress(Unsupported):
+            return ways[way](step)
+        return ways[0](step)
+
+    def _whole(self, step: Step, rank: int) -> list[Launch]:
+        op, (first, second), epilogue = unfuse(step)
+        if (finish := as_finish(epilogue)) is None:
+            raise Unsupported
+        output, casts = epilogue.outputs[0], []
+        if finish.bias and finish.bias.dtype != output.dtype:
+            bias = step.new_scratch(finish.bias.shape, output.dtype)
+            casts.append(map_launch(self._target, COPY, [finish.bias], [bias]))
+            finish = finish._replace(bias=bias)
+        if isinstance(op, own_ops.LibraryConvolution):
+            return [*casts, self._convolution(step, op, (first, second, output), finish, rank)]
+        return [*casts, self._product(step, op, (first, second, output), finish, rank)]
+
+    def _convolution(
+        self,
+        step: Step,
+        op: own_ops.LibraryConvolution,
+        views: tuple[View, View, View],
+        finish: Finish,
+        rank: int,
+    ) -> Call:
+        (first, _, output), (residual, bias, relu) = views, finish
+        order = library_order(op, len(output.shape))
+        if output.dtype != first.dtype or not all(
+            v.is_dense(order) for v in (output, residual or output)
+        ):
+            raise Unsupported
+        # Only this form has kernels of its own.
+        if finish != Finish() and not (bias and isinstance(op.core, ops.Convolution)):
+            raise Unsupported
+        bias = bias and bias.reshape((1, bias.size, *[1] * (len(order) - 2)))
+        problem = cudnn.Problem(op.core, *views, residual, bias, relu, op.planar)
+        return self._runtime.cudnn.launch(step, problem, self._tensor_cores, rank)
+
+    def _product(
+        self, step: Step, op: ops.Op, views: tuple[View, View, View], finish: Finish, rank: int
+    ) -> Call:
+        (a, b, output), (residual, bias, relu) = views, finish
+        groups = b.shape[0] if isinstance(op, own_ops.Pointwise) else 0
+        if output.dtype not in (a.dtype, "float32") or (bias and groups > 1):
+            raise Unsupported
+        a, output = matrices(a, groups), matrices(output, groups)
+        problem = cublas.Problem(
+            a, matrices(b, 0), output, residual and matrices(residual, groups), bias, relu
+        )
+        return self._runtime.cublas.launch(step, problem, self._tensor_cores, rank)
+
+
+def matrices(view: View, groups: int) -> View:
+    """As (batch, rows, columns). Given `groups`, the view is an image, with a row a position."""
+    if not groups:
+        return (
+            view
+            if len(view.shape) == 3
+            else view._replace(shape=(1, *view.shape), strides=(0, *view.strides))
+        )
+    channels = view.shape[1]
+    rows = view.permute(channels_last(len(view.shape)))
+    grouped = rows.reshape((view.size // channels, groups, channels // groups))
+    if grouped is None:
+        raise Unsupported
+    return grouped.permute((1, 0, 2))

@@ -1,0 +1,77 @@
+"""The NVIDIA driver: whether it can serve us, and the few calls of it that CuPy lacks."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Sequence
+
+from recaffe.backends.cuda.libraries import CallFailed, Library
+from recaffe.errors import DeviceError
+
+_FILE = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_LEAST_VERSION = 13000
+_STREAM_SET_CAPTURE_DEPENDENCIES = 1
+_EVENT_RECORD_EXTERNAL = 1
+
+# What every driver has, however old.
+FIRST_SIGNATURES = {"Init": "i", "DriverGetVersion": "p", "DeviceGetCount": "p"}
+SIGNATURES = {
+    "StreamGetCaptureInfo_v2": "pppppp",
+    "StreamUpdateCaptureDependencies": "ppqi",
+    "EventRecordWithFlags": "ppi",
+}
+
+
+def device_count() -> int:
+    """At least one, or else the error says why not."""
+    try:
+        library = Library(_FILE, "cu", FIRST_SIGNATURES)
+    except OSError:
+        raise DeviceError(
+            f"CUDA needs NVIDIA's driver, and there is no {_FILE}. Install driver 580 or later; "
+            "in a container, start it with --gpus all"
+        ) from None
+    version, count = ctypes.c_int(), ctypes.c_int()
+    library.call("DriverGetVersion", ctypes.byref(version))
+    if version.value < _LEAST_VERSION:
+        raise DeviceError(
+            f"the NVIDIA driver is too old: it supports CUDA {version.value // 1000}."
+            f"{version.value % 1000 // 10}, and {_LEAST_VERSION // 1000} is needed. Install driver "
+            "580 or later, or use this GPU through recaffe[opencl]"
+        )
+    try:
+        library.call("Init", 0)
+        library.call("DeviceGetCount", ctypes.byref(count))
+    except CallFailed as error:
+        raise DeviceError(
+            f"the NVIDIA driver offers no GPU ({error}). Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, and restart the machine if the driver has just been updated"
+        ) from None
+    return count.value
+
+
+@functools.cache
+def _library() -> Library:
+    return Library(_FILE, "cu", SIGNATURES)
+
+
+def captured_last(stream: int) -> list[int]:
+    """The nodes of the graph under capture that the stream's next launch would wait for."""
+    status, nodes, count = ctypes.c_int(), ctypes.POINTER(ctypes.c_void_p)(), ctypes.c_size_t()
+    results = ctypes.byref(status), None, None, ctypes.byref(nodes), ctypes.byref(count)
+    _library().call("StreamGetCaptureInfo_v2", stream, *results)
+    return [nodes[index] for index in range(count.value)]
+
+
+def capture_after(stream: int, nodes: Sequence[int]) -> None:
+    """Make the stream's next launch wait for these nodes alone."""
+    array = (ctypes.c_void_p * len(nodes))(*nodes) if nodes else None
+    flags = _STREAM_SET_CAPTURE_DEPENDENCIES
+    _library().call("StreamUpdateCaptureDependencies", stream, array, len(nodes), flags)
+
+
+def capture_timestamp(stream: int, event: int) -> None:
+    """Record `event` whenever the graph under capture runs, so that the host can read its time."""
+    _library().call("EventRecordWithFlags", event, stream, _EVENT_RECORD_EXTERNAL)

@@ -1,0 +1,84 @@
+"""The ops into which this back end rewrites convolutions and products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from recaffe.graph import ops
+from recaffe.graph.ops import Op, Shape, Window
+from recaffe.graph.views import Order
+
+AnyConvolution = ops.Convolution | ops.ConvolutionDataGradient | ops.ConvolutionWeightGradient
+Matrix = tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Arrange(Op):
+    """A copy that is dense in `order`. Unlike a copy that layout makes, it can be prepared."""
+
+    order: Order
+
+
+@dataclass(frozen=True)
+class LibraryConvolution(Op):
+    """`core` through cuDNN, on operands that are channels-last or, if `planar`, as in Caffe."""
+
+    core: AnyConvolution
+    planar: bool
+
+
+@dataclass(frozen=True)
+class Depthwise(Op):
+    """`core`, with one channel a group."""
+
+    core: AnyConvolution
+
+
+@dataclass(frozen=True)
+class Unfold(Op):
+    """What each window sees: (N, C, *in) to (N, groups * width, *out).
+
+    A group's channels go tap by tap, and zeros make up its width.
+    """
+
+    window: Window
+    groups: int
+
+
+@dataclass(frozen=True)
+class Fold(Op):
+    """The transpose of Unfold."""
+
+    window: Window
+    groups: int
+
+
+@dataclass(frozen=True)
+class Pointwise(Op):
+    """(N, groups * K, *size) and matrices (groups, K, M) give (N, groups * M, *size)."""
+
+
+@dataclass(frozen=True)
+class Products(Op):
+    """(B, M, K) and (B, K, N) give (B, M, N)."""
+
+
+@dataclass(frozen=True)
+class ToTiles(Op):
+    """(N, C, *size) to (points, groups, N * tiles, C / groups).
+
+    On each axis there are `counts` tiles, `steps` apart from `-pad` on, each multiplied by that
+    axis's matrix. Outside the input is zero.
+    """
+
+    matrices: tuple[Matrix, ...]
+    counts: Shape
+    steps: Shape
+    pad: Shape
+
+
+@dataclass(frozen=True)
+class FromTiles(Op):
+    """The other way, for tiles that lie edge to edge. What overhangs the output is dropped."""
+
+    matrices: tuple[Matrix, ...]

@@ -1,0 +1,171 @@
+"""A stand-in for the GPU, under the real CUDA back end.
+
+Generated kernels are compiled by g++ and run on the host, and NumPy plays cuBLAS and cuDNN. New
+memory holds NaNs, and a graph's steps run in a random order among those that it allows.
+"""
+
+import contextlib
+import ctypes
+import functools
+import random
+import re
+import subprocess
+import time
+import types
+from pathlib import Path
+
+import numpy as np
+
+from recaffe.backends.base import Memory, OutOfMemory
+from recaffe.backends.cuda.cublas import leading_stride
+from recaffe.backends.cuda.launch import Call, Unsupported
+from recaffe.backends.gpu.dialect import CUDA
+from recaffe.backends.host import HostMemory
+from recaffe.backends.reference import windows
+from recaffe.graph import ops
+from recaffe.graph.views import View, channels_last
+
+# What the dialect says in PTX.
+_INSTRUCTIONS = {
+    "cvt.f32.f16": "x = same_bits<_Float16>(bits);",
+    "cvt.rn.f16.f32": "bits = same_bits<ushort>((_Float16)x);",
+}
+_RANKS = 2
+
+
+class Emulator:
+    index, model, units, capability, stream = 0, "Emulator", 2, 90, None
+
+    def __init__(self, folder, total_bytes=1 << 32):
+        self.total_bytes, self.versions = total_bytes, {}
+        self.cublas, self.cudnn = _Cublas(), _Cudnn()
+        self.recordings = 0
+        # Every kernel so far, by its name.
+        self.launches = {}
+        self._folder, self._kernels, self._random = folder, {}, random.Random(0)
+
+    def current(self):
+        return contextlib.nullcontext()
+
+    def memory(self):
+        return Memory(self.total_bytes, self.total_bytes)
+
+    def allocate(self, size):
+        if size > self.total_bytes:
+            raise OutOfMemory("cuda:0 is out of memory", size, self.total_bytes)
+        memory = HostMemory(size)
+        memory.bytes[:] = 0xFF
+        return memory
+
+    def upload(self, target, source):
+        self.copy(target, source.ctypes.data, source.size)
+
+    def copy(self, target, source, size):
+        ctypes.memmove(target, source, size)
+
+    def synchronize(self):
+        pass
+
+    def export(self, address, view, owner, request):
+        interface = _elements(view, address).__array_interface__
+        holder = types.SimpleNamespace(__array_interface__=interface, owner=owner)
+        return np.asarray(holder).__dlpack__(**request)
+
+    def load(self, launches):
+        new = {x.name: x for x in launches if not (isinstance(x, Call) or x.name in self.launches)}
+        if not new:
+            return
+        source = re.sub(
+            r'asm\("(\S+) .*;', lambda m: _INSTRUCTIONS[m[1]], CUDA.program(new.values())
+        )
+        ends = [f"LAUNCHER({name}, {int('BARRIER' in x.source)})" for name, x in new.items()]
+        path = self._folder / f"{len(self.launches)}.so"
+        flags = "-O0 -w -shared -fPIC -fsanitize=alignment -fno-sanitize-recover -x c++ - -include"
+        command = ["g++", *flags.split(), Path(__file__).with_suffix(".h"), "-o", path]
+        subprocess.run(command, input="\n".join([source, *ends]), text=True, check=True)
+        library = ctypes.CDLL(str(path))
+        self._kernels |= {name: library[f"launch_{name}"] for name in new}
+        self.launches |= new
+
+    def start(self, launches, address):
+        for launch in launches:
+            if isinstance(launch, Call):
+                launch.start(address, 0)
+                continue
+            assert 0 not in launch.groups and max(launch.groups[1:]) < 65536
+            values = [np.uint64(address(x)) if isinstance(x, View) else x for x in launch.arguments]
+            packed = b"".join(value.tobytes().ljust(8, b"\0") for value in values)
+            sizes = (ctypes.c_uint * 4)(*launch.groups, launch.group_size)
+            self._kernels[launch.name](packed, sizes)
+
+    def record(self, work, address, after):
+        def replay():
+            done = set()
+            while ready := [i for i in range(len(work)) if i not in done and done >= {*after[i]}]:
+                chosen = self._random.choice([ready[-1], *ready[-3:]])
+                self.start(work[chosen], address)
+                done.add(chosen)
+
+        self.recordings += 1
+        return replay
+
+    def record_timed(self, work, address):
+        def seconds(launches):
+            start = time.perf_counter()
+            self.start(launches, address)
+            return time.perf_counter() - start
+
+        return lambda: [seconds(launches) for launches in work]
+
+
+class _Cublas:
+    def launch(self, step, problem, tensor_cores, rank):
+        a, b, output, residual, bias, _ = problem
+        lines = [leading_stride(view) for view in (a, b, output, residual or output)]
+        if None in lines or lines[2][1] or lines[3][1] or rank >= _RANKS:
+            raise Unsupported
+        assert a.dtype == b.dtype and output.dtype in (a.dtype, "float32")
+        assert {view.dtype for view in (residual, bias) if view} <= {output.dtype}
+        return _call("cuBLAS", np.matmul, *problem)
+
+
+class _Cudnn:
+    def launch(self, step, problem, tensor_cores, rank):
+        op, first, _, output, *_, planar = problem
+        # Like the real one, it refuses some problems.
+        if rank >= _RANKS or 4 in output.shape[2:]:
+            raise Unsupported
+        for view in problem.views.values():
+            assert view.dtype == first.dtype
+            assert view.is_dense(None if planar else channels_last(len(view.shape)))
+        function = {
+            ops.Convolution: windows.convolution,
+            ops.ConvolutionDataGradient: windows.data_gradient,
+            ops.ConvolutionWeightGradient: windows.weight_gradient,
+        }[type(op)]
+        settings = {"window": op.window, "groups": op.groups, "shape": output.shape}
+        return _call("cuDNN", functools.partial(function, **settings), *problem[1:-1])
+
+
+def _call(label, function, first, second, output, residual, bias, relu):
+    def start(address, stream):
+        def read(view):
+            array = _elements(view, address(view))
+            is_brain = view.dtype == "bfloat16"
+            return (
+                (array.astype(np.uint32) << 16).view(np.float32) if is_brain else array.astype("f")
+            )
+
+        result = sum(map(read, filter(None, (residual, bias))), function(read(first), read(second)))
+        result = (np.maximum(result, 0) if relu else result).astype(np.float32)
+        if output.dtype == "bfloat16":
+            result = (result.view(np.uint32) + 0x8000) >> 16
+        _elements(output, address(output))[...] = result
+
+    return Call(label, start)
+
+
+def _elements(view, address):
+    memory = (ctypes.c_char * (view.span * view.item_size)).from_address(address)
+    dtype = "uint16" if view.dtype == "bfloat16" else view.dtype
+    return np.ndarray(view.shape, dtype, memory, 0, [s * view.item_size for s in view.strides])

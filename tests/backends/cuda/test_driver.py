@@ -1,0 +1,71 @@
+"""What is said when the driver or a library cannot serve."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from recaffe.backends import cuda
+from recaffe.backends.cuda import driver, libraries
+from recaffe.errors import DeviceError
+
+
+@pytest.fixture
+def fake_driver(require, tmp_path, monkeypatch):
+    require(shutil.which("g++"), "a fake driver needs g++")
+
+    def build(version=13000, status=0):
+        source = f"""extern "C" {{
+            int cuInit(int) {{ return {status}; }}
+            int cuDriverGetVersion(int* version) {{ *version = {version}; return 0; }}
+            int cuDeviceGetCount(int* count) {{ *count = 2; return 0; }}
+        }}"""
+        path = tmp_path / "driver.so"
+        command = ["g++", "-shared", "-x", "c++", "-", "-o", path]
+        subprocess.run(command, input=source, text=True, check=True)
+        monkeypatch.setattr(driver, "_FILE", str(path))
+
+    return build
+
+
+def assert_refused(message):
+    with pytest.raises(DeviceError, match=message):
+        cuda.open_device(0)
+    assert not cuda.gpu_indices()
+
+
+def test_no_driver(monkeypatch, tmp_path):
+    monkeypatch.setattr(driver, "_FILE", str(tmp_path / "absent.so"))
+    assert_refused("needs NVIDIA's driver.*Install driver 580")
+
+
+def test_an_old_driver(fake_driver):
+    fake_driver(version=12040)
+    assert_refused(r"too old: it supports CUDA 12\.4.*580 or later")
+
+
+def test_a_driver_without_a_gpu(fake_driver):
+    fake_driver(status=100)
+    assert_refused("offers no GPU.*CUDA_VISIBLE_DEVICES")
+
+
+def test_no_cupy(fake_driver, monkeypatch):
+    fake_driver()
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert_refused(r"pip install \"recaffe\[cuda\]")
+
+
+def test_a_number_beyond_the_last_gpu(fake_driver, monkeypatch):
+    fake_driver()
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
+    assert list(cuda.gpu_indices()) == [0, 1]
+    with pytest.raises(DeviceError, match="no cuda:2; this machine has cuda:0, cuda:1"):
+        cuda.open_device(2)
+
+
+def test_a_missing_library(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
+    with pytest.raises(DeviceError, match=r"cudnn library cannot be loaded.*recaffe\[cuda\]"):
+        libraries.find.__wrapped__("cudnn")
