@@ -35,13 +35,13 @@ def _compared(title: str, rows: dict[str, Row], peers: tuple[str, ...] = (CAFFE.
     return Table(title, [RECAFFE.label, *peers, "Peer / recaffe"], dict(rows))
 
 
-def _last_accuracy(text: str) -> float:
+def last_accuracy(text: str) -> float:
     if not (found := re.findall(r"accuracy = ([\d.]+)", text)):
         raise EngineError("its log gives no accuracy")
     return float(found[-1])
 
 
-def _set_up_lenet(bench: Bench, contender: Contender, iterations: int) -> Path:
+def set_up_lenet(bench: Bench, contender: Contender, iterations: int) -> Path:
     """A working folder with BVLC's files, and databases made by the engine's own converter."""
     folder = bench.files.folder / f"lenet-{contender.engine}"
     example = folder / _MNIST
@@ -69,18 +69,18 @@ def lenet(bench: Bench, iterations: int = 10_000) -> Iterator[Table]:
         label = contender.label
         log.info("Training LeNet with %s", label)
         with bench.attempt(f"{label} (LeNet run)"):
-            folder = _set_up_lenet(bench, contender, iterations)
+            folder = set_up_lenet(bench, contender, iterations)
             solver = f"--solver={_MNIST}/lenet_solver.prototxt"
             done = run(bench.host(contender), "caffe", "train", solver, cwd=folder)
             rows["Seconds, start to finish"][label] = done.seconds
             rows["Peak memory, MB"][label] = megabytes(done.peak_bytes)
-            rows["Test accuracy"][label] = _last_accuracy(done.log)
+            rows["Test accuracy"][label] = last_accuracy(done.log)
             if bench.present(CAFFE):
                 model = f"--model={_MNIST}/lenet_train_test.prototxt"
                 snapshot = f"--weights={_MNIST}/lenet_iter_{iterations}.caffemodel"
                 arguments = "test", model, snapshot, "--iterations=100"
                 scored = run(bench.host(CAFFE), "caffe", *arguments, cwd=folder)
-                rows["Snapshot's accuracy in BVLC Caffe"][label] = _last_accuracy(scored.log)
+                rows["Snapshot's accuracy in BVLC Caffe"][label] = last_accuracy(scored.log)
     yield _compared(f"LeNet on Fashion-MNIST, {iterations:,} iterations", rows)
 
 

@@ -89,7 +89,7 @@ def smooth():
         [
             conv("conv", "data", settings=multipliers),
             in_place("TanH", "tanh", "conv"),
-            fc("hidden", "conv", 6, "param { lr_mult: 0.5 } param { lr_mult: 0 }"),
+            fc("hidden", "conv", 6, "param { lr_mult: 0.5 } param { lr_mult: 0 decay_mult: 0 }"),
             in_place("Sigmoid", "sigmoid", "hidden"),
             fc("out", "hidden"),
             scores("out"),

@@ -1,17 +1,17 @@
 """Train LeNet on a sample of Fashion-MNIST, or on a full set, and print its test accuracy."""
 
 import argparse
-import logging
 import tempfile
 import time
 from pathlib import Path
 
-from recaffe import glog
 from recaffe.cli import devices
 from recaffe.cli.flags import Parser, at_least
 from recaffe.cli.training_bar import training_bar
 from recaffe.demo import datasets, lenet
 from recaffe.solver.solver import Solver
+
+QUIET = True
 
 
 def add_flags(parser: Parser) -> None:
@@ -23,8 +23,6 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    if flags.minloglevel is None:
-        glog.LOGGER.setLevel(max(glog.LOGGER.level, logging.WARNING))
     device, (files, title) = devices.one_device(flags), _data(flags)
     started = time.perf_counter()
     # Windows cannot remove a database that is still mapped.

@@ -74,9 +74,7 @@ def _give_outputs_gradients(net: Net) -> None:
             blob.diff_cell.assign(np.ones(blob.shape, np.float32))
 
 
-def measure(
-    net: Net, one_pass: Callable[[], None], count: int
-) -> tuple[list[float], list[Timing]]:
+def measure(net: Net, one_pass: Callable[[], None], count: int) -> tuple[list[float], list[Timing]]:
     """The milliseconds of each undisturbed pass, and the mean cost of each launch in one."""
 
     def milliseconds() -> float:

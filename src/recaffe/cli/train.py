@@ -10,7 +10,7 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from recaffe import backends, glog
@@ -107,7 +107,7 @@ def _take_place(rank: int, size: int) -> None:
 
 
 @contextlib.contextmanager
-def _ending_on_failure(rank: int, end_job: Any) -> Iterator[None]:
+def _ending_on_failure(rank: int, end_job: Callable[[], object]) -> Iterator[None]:
     """The other ranks are waiting for this one, and would go on waiting."""
     try:
         yield
@@ -162,11 +162,7 @@ def _train(solver: Solver, flags: argparse.Namespace, team: Team | None = None) 
         if team:
             ParallelTrainer(solver, team, bf16=flags.gradient_precision == "bf16")
             solver.synchronize()
-            log.info("Training on %d ranks.", team.size)
         log.info("Starting Optimization")
         with training_bar(solver):
             solver.solve()
         log.info("Optimization Done.")
-        if team:
-            # Until rank 0 has written the last snapshot, a signal must not end any of the others.
-            team.gather(None)

@@ -82,12 +82,14 @@ def read(path: PathLike, settings: Message, net: Net, optimizer: Optimizer) -> S
 def _find_weights(stored: str, state_path: Path) -> Path:
     # The state may have been written on Windows, whose paths also split at slashes.
     beside = state_path.parent / PureWindowsPath(stored).name
-    if os.path.exists(stored):
-        return Path(stored)
     if not os.path.exists(beside):
+        if os.path.exists(stored):
+            return Path(stored)
         raise FileError(
             f"{state_path}: its weights are neither at {stored} nor at {beside}. "
             "Keep the caffemodel beside its solverstate."
         )
-    logger.warning("The weights %s have moved; using %s", stored, beside)
+    # After a pair was copied away, a later run may have written other weights at the old path.
+    if not (os.path.exists(stored) and os.path.samefile(stored, beside)):
+        logger.warning("The snapshot has moved: using the weights %s, not %s.", beside, stored)
     return beside

@@ -29,6 +29,11 @@ class Trainer:
         net.runner.apply(self.optimizer)
         return loss / count
 
+    def forward(self) -> None:
+        """A training forward alone, whose loss is checked."""
+        self.net.forward()
+        self.net.runner.check_loss()
+
     def accumulate(self, count: int, measured: bool) -> float:
         """Add the gradients of `count` batches to the weights' diffs, and sum their losses."""
         total = 0.0
@@ -51,6 +56,9 @@ class Trainer:
 
     def settle(self) -> None:
         """Make the weights fit to be tested or saved."""
+
+    def meet(self) -> None:
+        """Wait until the other processes have come this far."""
 
     def share(self, state: Callable[[], SolverState]) -> SolverState | None:
         """Start from the leader's weights. Returns its state, unless that is our own."""

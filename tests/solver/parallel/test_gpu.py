@@ -12,7 +12,6 @@ from recaffe import backends
 from recaffe.cli import train as train_command
 from recaffe.cli.flags import Parser
 from recaffe.solver.parallel import buckets, nccl
-from tests.support import devices
 from tests.support import training as t
 from tests.support.numbers import assert_close
 
@@ -21,8 +20,9 @@ GPU = "cuda:0"
 
 
 @pytest.fixture(autouse=True)
-def gpu(request, workdir):
-    devices.open_or_skip(GPU, request.config)
+def gpu(workdir):
+    if GPU not in backends.gpu_names():
+        pytest.skip("there is no NVIDIA GPU")
 
 
 def test_nccl_carries_python_values():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 import operator
 from collections.abc import Callable, Sequence
 
@@ -19,6 +20,8 @@ from recaffe.solver.parallel.team import Team
 from recaffe.solver.scores import Score
 from recaffe.solver.solver import Solver
 from recaffe.solver.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 # Pooling requests would make an asynchronous device wait, so there it is done less often.
 _ITERATIONS_BETWEEN_POLLS = 10
@@ -49,6 +52,11 @@ class ParallelTrainer(Trainer):
         ]
         self._is_settled = True
         solver.trainer = self
+        sent = sum(bucket.view.size for bucket in self.buckets) * (2 if bf16 else 4)
+        logger.info(
+            "Training on %d rank(s), which average %d bytes of gradients in %d bucket(s).",
+            *(team.size, sent, len(self.buckets)),
+        )
 
     def exchange(self) -> None:
         """Average the gradients. As a callback, it marks which others see them unaveraged."""
@@ -63,8 +71,7 @@ class ParallelTrainer(Trainer):
         if len(self.buckets) == 1 or callbacks[0] != self.exchange:
             return super().train(callbacks, measured)
         loss = self.accumulate(count - 1, measured)
-        net.forward()
-        net.runner.check_loss()
+        self.forward()
         loss += self.read_loss() if measured else 0.0
         for bucket in self.buckets:
             net.backward(bucket.last, bucket.first)
@@ -73,6 +80,10 @@ class ParallelTrainer(Trainer):
             callback()
         net.runner.apply(self.optimizer)
         return loss / count
+
+    def forward(self) -> None:
+        self._is_settled = False
+        super().forward()
 
     def score(self, net: Net, batches: int, interrupted: Callable[[], bool]) -> Score | None:
         """Each rank takes a run of the batches that one process would have read."""
@@ -104,6 +115,9 @@ class ParallelTrainer(Trainer):
         own = [blob.data_cell.copy(blob.shape) for blob in self._statistics]
         for blob, *arrays in zip(self._statistics, *self._team.gather(own), strict=True):
             blob.data_cell.assign(np.mean(arrays, 0, np.float64).astype(np.float32))
+
+    def meet(self) -> None:
+        self._team.gather(None)
 
     def share(self, state: Callable[[], SolverState]) -> SolverState | None:
         team = self._team
