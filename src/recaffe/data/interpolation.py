@@ -1,6 +1,7 @@
 """OpenCV's five ways to resize an image, by the names that SSD's `interp_mode` gives them."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from recaffe.formats.images import Pixels
 from recaffe.formats.resize import resize
 
 # For each output: the inputs that it reads, and their weights. Both are (outputs, taps).
-Taps = tuple[NDArray[np.float64], NDArray[np.float64]]
+Taps = tuple[NDArray[Any], NDArray[Any]]
 
 
 def interpolate(image: Pixels, height: int, width: int, mode: str = "LINEAR") -> Pixels:

@@ -57,5 +57,5 @@ def to_pixels(boxes: Floats, size: Size, resize: Message) -> Floats:
     """A net's boxes, in the pixels of an image that was `size` before it was resized."""
     limits = np.array(size[::-1] * 2)
     if unit := own_unit(resize):
-        return (boxes * np.array(unit[::-1] * 2)).clip(0, limits)
-    return relative_to(picture_box(resize, size), boxes) * limits
+        return np.asarray(boxes * np.array(unit[::-1] * 2)).clip(0, limits)
+    return np.asarray(relative_to(picture_box(resize, size), boxes) * limits)

@@ -97,7 +97,7 @@ class MultiBoxLoss(HostLayer):
         unmatched = (
             settings.background_label_id if settings.mining_type == settings.NONE else IGNORED
         )
-        batch = Targets(*np.zeros((2, *shape), np.float32), np.full(shape[:2], unmatched, "f4"))
+        batch = [np.zeros(shape, "f4"), np.zeros(shape, "f4"), np.full(shape[:2], unmatched, "f4")]
         assigner, matches = Assigner(settings, bottoms[2]), 0
         for image in np.unique(labels[:, 0]).astype(int):
             own, targets = labels[labels[:, 0] == image], Targets(*(a[image] for a in batch))
@@ -106,7 +106,7 @@ class MultiBoxLoss(HostLayer):
 
     def _usable(self, labels: Floats, images: int) -> Floats:
         settings = self.definition.multibox_loss_param
-        labels = labels[labels[:, 0] != -1]
+        labels = labels.compress(labels[:, 0] != -1, 0)
         classes = math.inf if settings.map_object_to_agnostic else settings.num_classes
         for image, label in labels[:, :2].tolist():
             if not 0 <= image < images:
@@ -116,9 +116,8 @@ class MultiBoxLoss(HostLayer):
                     f"an object has class {label:g}, which is the background or is not below "
                     f"num_classes {settings.num_classes}; check both against the label map"
                 )
-        if settings.use_difficult_gt and not settings.ignore_difficult_gt:
-            return labels
-        return labels[labels[:, 7] == 0]
+        keeps_all = settings.use_difficult_gt and not settings.ignore_difficult_gt
+        return labels if keeps_all else labels.compress(labels[:, 7] == 0, 0)
 
     def _divisor(self, matches: int, images: int, priors: int) -> int:
         settings = self.definition.loss_param
@@ -127,19 +126,17 @@ class MultiBoxLoss(HostLayer):
         return max(others.get(mode, matches), 1)
 
     def forward(self, call: Call) -> Tops:
-        settings, (wanted, weights, classes, divisor) = (
-            self.definition.multibox_loss_param,
-            call.hosted,
-        )
+        settings = self.definition.multibox_loss_param
+        wanted, weights, classes, divisor = call.hosted
         gap = fn.where(weights, (call.bottoms[0].reshape(wanted.shape) - wanted) * weights, 0)
         terms = gap * gap * 0.5 if settings.loc_loss_type == settings.L2 else smooth_l1(gap)
         scores = call.bottoms[1].reshape((*classes.shape, settings.num_classes))
-        parts = [
+        parts: list[Tensor] = [
             total(terms) * settings.loc_weight,
             self._class_loss(scores, classes.reshape((*classes.shape, 1))),
         ]
         # In the fork, a part that gets no gradient is no part of the loss either.
-        counted = list(self.definition.propagate_down) or [True, True]
+        counted: list[bool] = list(self.definition.propagate_down) or [True, True]
         return (parts[0] * counted[0] + parts[1] * counted[1]) / divisor
 
     def _class_loss(self, scores: Tensor, classes: Tensor) -> Tensor:

@@ -40,8 +40,8 @@ class _RegionPooling(HostLayer):
     bins: Shape
 
     @abstractmethod
-    def edges(self, first: Floats, last: Floats, steps: Floats, bins: int) -> Floats:
-        """The starts and ends of bins number `steps`, given the regions' ends on one axis."""
+    def edges(self, first: Floats, last: Floats, bins: int) -> Floats:
+        """The starts and ends of the bins, given the regions' ends (R, 1) on one axis."""
 
     def _count(self, regions: Shape) -> int:
         width = 1 + 2 * len(self.bins)
@@ -55,11 +55,11 @@ class _RegionPooling(HostLayer):
     def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
         rank = len(self.bins)
         regions = bottoms[0].reshape(self._count(bottoms[0].shape), 1 + 2 * rank)
-        corners = np.nan_to_num(regions[:, 1:]).clip(-_FAR, _FAR).reshape(-1, 2, rank, 1)
+        corners = np.nan_to_num(regions[:, 1:, None]).clip(-_FAR, _FAR)
         # Intel Caffe's volumes give depth, x and y.
         columns = (1, 0) if rank == 2 else (0, 2, 1)
         return [
-            self.edges(*corners[:, :, column].swapaxes(0, 1), np.arange(bins, dtype="f4"), bins)
+            self.edges(corners[:, column], corners[:, rank + column], bins)
             for column, bins in zip(columns, self.bins, strict=True)
         ]
 
@@ -102,11 +102,12 @@ class ROIPooling(_RegionPooling):
             )
         return ()
 
-    def edges(self, first: Floats, last: Floats, steps: Floats, bins: int) -> Floats:
+    def edges(self, first: Floats, last: Floats, bins: int) -> Floats:
         scale = np.float32(self.definition.roi_pooling_param.spatial_scale)
         first, last = _rounded(first * scale), _rounded(last * scale)
         width = np.maximum(last - first + 1, 1) / np.float32(bins)
-        return np.stack([np.floor(steps * width), np.ceil((steps + 1) * width)]) + first
+        cuts = np.arange(bins + 1, dtype=np.float32) * width
+        return np.stack([np.floor(cuts[:, :-1]) + first, np.ceil(cuts[:, 1:]) + first])
 
     def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
         return [*super().expected_results(shapes), *[((1,), "float32")] * len(self.bins)]
@@ -165,11 +166,12 @@ class PSROIPooling(_RegionPooling):
         self.bins = (settings.group_size,) * 2
         return ()
 
-    def edges(self, first: Floats, last: Floats, steps: Floats, bins: int) -> Floats:
+    def edges(self, first: Floats, last: Floats, bins: int) -> Floats:
         scale = np.float32(self.definition.psroi_pooling_param.spatial_scale)
         first, last = _rounded(first) * scale, (_rounded(last) + 1) * scale
         width = np.maximum(last - first, np.float32(0.1)) / np.float32(bins)
-        return np.stack([np.floor(steps * width + first), np.ceil((steps + 1) * width + first)])
+        cuts = np.arange(bins + 1, dtype=np.float32) * width + first
+        return np.stack([np.floor(cuts[:, :-1]), np.ceil(cuts[:, 1:])])
 
     def forward(self, call: Call) -> Tops:
         outputs, side = self.definition.psroi_pooling_param.output_dim, self.bins[0]

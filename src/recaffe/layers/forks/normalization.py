@@ -80,7 +80,8 @@ class BN(Layer):
     def forward(self, call: Call) -> Tops:
         settings, (x,) = self.definition.bn_param, call.bottoms
         scale, shift, *stored = (_by_channel(weight, x) for weight in call.weights)
-        axes, statistics = [axis for axis in range(x.ndim) if axis != 1], []
+        axes = [axis for axis in range(x.ndim) if axis != 1]
+        statistics: list[Tensor] = []
         if self._is_segnet:
             if settings.bn_mode == settings.LEARN:
                 x, *statistics = standardize(x, axes, _SEGNET_EPS)
