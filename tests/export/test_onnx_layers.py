@@ -33,13 +33,17 @@ MORE_CASES = [
         "convolution_param { num_output: 2 kernel_size: 3 stride: 2 pad: 1 dilation: 2 }",
     ),
 ]
-CASES = [dataclasses.replace(case, phase=pb.TEST) for case in all_cases() + MORE_CASES]
+CASES = [
+    dataclasses.replace(case, phase=pb.TEST)
+    for case in all_cases() + MORE_CASES
+    if case.type != "MultiBoxLoss"
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_layer_gives_our_outputs_at_any_batch_size(case):
     one = case.build()
-    if case.type == "BatchNorm":
+    if case.type in ("BatchNorm", "BN"):
         for weight in one.weights:
             weight.data[...] = np.abs(weight.data)
     inputs = {name: one.net.blobs[name].data.copy() for name in one.net.inputs}
@@ -48,7 +52,7 @@ def test_a_layer_gives_our_outputs_at_any_batch_size(case):
     if case.type != "BatchReindex":
         batches += [resized(model, inputs, size) for size in (1, 5)]
     assert_same_outputs(one.net, model, batches)
-    if case.type not in ("Parameter", "LSTMUnit"):
+    if case.type not in ("Parameter", "LSTMUnit") and "bn_mode: LEARN" not in case.settings:
         assert free_axes(model.graph.input[0])
 
 

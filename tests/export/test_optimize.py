@@ -118,6 +118,12 @@ CASES = {
         conv("data", "x") + layer("TanH", "x", "x", "include { phase: TRAIN }"),
         "Convolution",
     ),
+    "forks' layers that Caffe can say": (
+        layer("BN", "data", "x", "bn_param { bn_mode: INFERENCE }")
+        + conv("x", "y", kind="DepthwiseConvolution")
+        + layer("BatchNorm", "y", "y", "batch_norm_param { scale_bias: true }"),
+        "Scale Convolution",
+    ),
     "hints": (
         conv("data", "x", "engine: MKL2017")
         + layer("ReLU", "x", "x", "relu_param { engine: CUDNN } forward_type: FLOAT16")
@@ -177,6 +183,13 @@ def test_what_caffe_cannot_read_is_named(optimize):
     result, files = optimize(net)
     assert "cannot read its Pooling layers" in result.warnings
     assert "Caffe 1.0 lacks" in result.warnings
+    assert_same(forward(load(*files), random_inputs(net)), forward(net, random_inputs(net)))
+
+
+def test_nothing_is_folded_through_a_fused_activation(optimize):
+    net = with_weights(IMAGE + conv("data", "x", "relu: true") + normalised("x", "x"))
+    _, files = optimize(net)
+    assert types(files) == "Convolution Scale"
     assert_same(forward(load(*files), random_inputs(net)), forward(net, random_inputs(net)))
 
 

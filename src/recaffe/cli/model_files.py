@@ -9,20 +9,24 @@ from recaffe.cli import models
 from recaffe.cli.flags import Parser
 from recaffe.errors import UsageError
 from recaffe.formats.files import PathLike
-from recaffe.formats.prototxt import read_net
 from recaffe.formats.schema import pb
 from recaffe.graph.ops import Shape
 from recaffe.inspection.inputs import resize_inputs
 from recaffe.inspection.mistakes import find_mistakes
+from recaffe.inspection.reading import read_model
 from recaffe.inspection.survey import Survey
+from recaffe.net.loading import load_layers
 from recaffe.net.net import Net
 
 
 def add_flags(parser: Parser, *, trained: bool) -> None:
     """A `trained` net needs its weights, and is always in the TEST phase."""
-    parser.add_argument("model", metavar="MODEL", help="the net's definition, a prototxt")
+    parser.add_argument("model", metavar="MODEL", help="the net's prototxt, or a Darknet .cfg")
     parser.add_argument(
-        "weights", metavar="WEIGHTS", nargs=None if trained else "?", help="its caffemodel"
+        "weights",
+        metavar="WEIGHTS",
+        nargs=None if trained else "?",
+        help="its caffemodel or .weights",
     )
     parser.add_argument(
         "--shape",
@@ -68,10 +72,10 @@ def survey(flags: argparse.Namespace) -> Survey:
 
 def trained_net(flags: argparse.Namespace) -> Net:
     quieten(flags)
-    definition = read_net(flags.model)
+    definition, read_weights = read_model(flags.model)
     resize_inputs(definition.layer, dict(flags.shape or ()), flags.model)
     net = Net(definition, pb.TEST, flags.level, flags.stage, device="reference", origin=flags.model)
-    net.load_weights(flags.weights)
+    load_layers(net.sites, read_weights(flags.weights), flags.weights)
     return net
 
 

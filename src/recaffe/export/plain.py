@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from recaffe.errors import UsageError
 from recaffe.export.affine import Affine, affine_of
-from recaffe.export.portable import make_portable
+from recaffe.export.portable import make_portable, needs_a_fork
+from recaffe.formats.extensions import unsupported_fields
 from recaffe.formats.schema import Message, pb
 from recaffe.net.net import Net
 from recaffe.net.wiring import select_layers
@@ -128,6 +129,8 @@ def _fold(plain: Plain, kept: set[_Value]) -> None:
             producers[step.tops[0]] = before
             plain.folded.append(name)
         else:
+            if affine and needs_a_fork(step.definition):
+                _absorb(step, Affine(np.ones(1), np.zeros(1)))
             producers.update(dict.fromkeys(step.tops, step))
             plain.steps.append(step)
 
@@ -153,6 +156,9 @@ def _absorb(step: Step, affine: Affine) -> bool:
         return True
 
     if definition.type not in ("Convolution", "Deconvolution", "InnerProduct"):
+        return False
+    # A fork's settings may put an activation or a rounding after the product.
+    if unsupported_fields(definition):
         return False
     is_dense = definition.type == "InnerProduct"
     settings = definition.inner_product_param if is_dense else definition.convolution_param

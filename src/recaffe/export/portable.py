@@ -7,6 +7,7 @@ from google.protobuf import text_format
 from recaffe.formats.extensions import HINTS
 from recaffe.formats.prototxt import to_text
 from recaffe.formats.schema import Message, bvlc
+from recaffe.layers.forks.convolution import DepthwiseConvolution
 from recaffe.net.site import Site
 
 _BVLC_TYPES = frozenset(
@@ -17,16 +18,15 @@ _BVLC_TYPES = frozenset(
     Reduction ReLU Reshape RNN Scale Sigmoid SigmoidCrossEntropyLoss Silence Slice Softmax
     SoftmaxWithLoss Split SPP Swish TanH Threshold Tile WindowData""".split()  # noqa: SIM905
 )
-_DEPTHWISE_TYPES = ("DepthwiseConvolution", "ConvolutionDepthwise")
 
 
 def make_portable(layer: Message, site: Site) -> None:
     """Edits `layer`, a copy of the definition from which `site` was built."""
     _drop_hints(layer)
-    if layer.type in _DEPTHWISE_TYPES:
+    if isinstance(site.layer, DepthwiseConvolution):
         layer.type = "Convolution"
-        layer.convolution_param.num_output, group_channels = site.weights[0].shape[:2]
-        layer.convolution_param.group = site.bottoms[0].channels // group_channels
+        layer.convolution_param.num_output = site.layer.outputs
+        layer.convolution_param.group = site.layer.groups
     if layer.HasField("pooling_param"):
         pooling = layer.pooling_param
         if pooling.HasField("ceil_mode"):

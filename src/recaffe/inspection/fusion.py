@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from recaffe.graph import ops
 from recaffe.graph.passes.fold import fold_affine, stable_values
@@ -32,6 +33,19 @@ def fused_groups(survey: Survey) -> Iterator[set[str]]:
         for node in function.nodes:
             if node.outputs[0] not in on_weights:
                 yield {origin.layer for origin in node.origins}
+
+
+def whole_layers(survey: Survey, kernels: Iterable[set[str]]) -> list[set[str]]:
+    """Groups of two or more, without the layers of which a kernel does only the first step."""
+    distinct = set(map(frozenset, kernels))
+    counts = Counter(name for names in distinct for name in names)
+    places = {entry.name: entry.index for entry in survey.entries}
+    groups = []
+    for names in distinct:
+        # The splits that the net adds have no place.
+        first, *rest = sorted(names & places.keys(), key=places.__getitem__) or [""]
+        groups.append({first, *(name for name in rest if counts[name] == 1)})
+    return [names for names in groups if len(names) > 1]
 
 
 def _is_product(node: Node) -> bool:

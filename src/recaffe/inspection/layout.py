@@ -27,8 +27,11 @@ def lay_out(sizes: Sequence[Point], arrows: Sequence[tuple[int, int]]) -> Layout
     graph.edge_attr.update(arrowhead="none")
     for box, (width, height) in enumerate(sizes):
         graph.add_node(box, width=width / _POINTS_AN_INCH, height=height / _POINTS_AN_INCH)
-    for number, ends in enumerate(arrows):
-        graph.add_edge(*ends, key=number)
+    fed = {end for _, end in arrows}
+    inner = {end for start, end in arrows if start in fed}
+    for number, (start, end) in enumerate(arrows):
+        # Labels run past the whole net, and must not pull it aside.
+        graph.add_edge(start, end, key=number, weight=1 if start not in fed and end in inner else 8)
     graph.layout("dot")
     left, bottom, right, top = map(float, graph.graph_attr["bb"].split(","))
 

@@ -46,7 +46,7 @@ def check_solver(survey: Survey, path: PathLike) -> None:
     """What training would say at its start."""
     with survey.problems.gathering():
         settings = load_settings(path, str(path))
-        if not any(problem.is_error for problem in survey.problems):
+        if survey.is_complete:
             build_nets(settings, str(path), functools.partial(Net, device="reference"))
 
 

@@ -137,10 +137,14 @@ function fit() {
 // The top of the net, as wide as will leave its text readable.
 function showStart() {
   view.scale = Math.max(scaleToFit(netWidth, 0), 0.85);
-  const [width] = visibleSize();
-  const [x, , cardWidth] = net.cards[0].box;
-  const centre = netWidth <= width ? netWidth / 2 : x + cardWidth / 2;
-  moveTo(centre - width / 2, -MARGIN);
+  const [width, height] = visibleSize();
+  const seen = net.cards.map((card) => card.box).filter(([, y]) => y < height);
+  const left = Math.min(...seen.map(([x]) => x));
+  const right = Math.max(...seen.map(([x, , cardWidth]) => x + cardWidth));
+  // If they do not all fit, the first layer must.
+  const [x, , firstWidth] = net.cards[0].box;
+  const start = Math.min((left + right - width) / 2, x - MARGIN);
+  moveTo(Math.max(start, x + firstWidth + MARGIN - width), -MARGIN);
 }
 
 function goTo(index) {

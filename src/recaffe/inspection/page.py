@@ -17,7 +17,7 @@ from rich.cells import cell_len
 from recaffe.backends.base import Timing
 from recaffe.formats.prototxt import to_text
 from recaffe.inspection.filters import filters_picture
-from recaffe.inspection.fusion import fused_groups
+from recaffe.inspection.fusion import fused_groups, whole_layers
 from recaffe.inspection.layout import Point, lay_out
 from recaffe.inspection.survey import Entry, Survey
 from recaffe.inspection.wording import bytes_text, count_text, printable, shape_text, totals
@@ -40,7 +40,7 @@ _FAMILY_OF = {kind: family for family, kinds in _FAMILIES.items() for kind in ki
 def render(survey: Survey, timings: Sequence[Timing] = (), device: str = "") -> str:
     """`timings` are the launches of one forward on `device`."""
     launched = [{origin.layer for origin in timing.origins} for timing in timings]
-    groups = [names for names in launched or fused_groups(survey) if len(names) > 1]
+    groups = whole_layers(survey, launched or fused_groups(survey))
     cards = _cards(survey.entries, groups)
     card_of = {entry: number for number, card in enumerate(cards) for entry in card}
     pairs = ((source[0], entry) for entry in survey.entries for source in entry.sources if source)
@@ -56,7 +56,10 @@ def render(survey: Survey, timings: Sequence[Timing] = (), device: str = "") -> 
     data = {
         "name": printable(survey.name),
         "facts": facts,
-        "problems": [problem._asdict() for problem in survey.problems],
+        "problems": [
+            problem._asdict() | {"message": problem.message.removeprefix(f"{survey.origin}: ")}
+            for problem in survey.problems
+        ],
         "layers": layers,
         "cards": [
             {"layers": [entry.index for entry in card], "box": [*corner, *size]}

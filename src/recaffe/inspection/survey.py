@@ -16,16 +16,15 @@ import numpy as np
 from recaffe import backends
 from recaffe.errors import FileError
 from recaffe.formats.files import PathLike
-from recaffe.formats.prototxt import read_net
 from recaffe.formats.schema import Message, pb
-from recaffe.formats.weights import read_weights
 from recaffe.graph.cost import flops
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Node
 from recaffe.inspection.inputs import Shapes, as_input, likely_shapes, resize_inputs
 from recaffe.inspection.problems import Problems
-from recaffe.layers import layer_class
+from recaffe.inspection.reading import read_model
 from recaffe.layers.base import BlobLayer, Context
+from recaffe.layers.providers import class_of
 from recaffe.net.build import Builder
 from recaffe.net.cell import Cell
 from recaffe.net.loading import load_layers
@@ -76,7 +75,8 @@ class Survey:
         shapes: Shapes | None = None,
     ) -> None:
         self.origin, self.weights, self.problems = str(model), weights, Problems()
-        self.definition = definition = read_net(model)
+        definition, self.read_weights = read_model(model)
+        self.definition: Message = definition
         state = definition.state
         if phase is not None:
             state.phase = phase
@@ -97,13 +97,16 @@ class Survey:
         self._set_up(layers)
         self._measure()
         if weights:
-            stored = read_weights(weights)
+            stored = self.read_weights(weights)
             with self.problems.gathering():
                 load_layers(self.sites, stored, str(weights))
 
     @property
     def is_complete(self) -> bool:
-        return all(entry.site for entry in self.entries)
+        """Whether every layer was set up as written, with no stand-in."""
+        return all(
+            e.site and e.site.layer.definition.type == e.definition.type for e in self.entries
+        )
 
     def new_trace(self) -> Trace:
         return Trace(self._builder.random_key, {})
@@ -120,7 +123,7 @@ class Survey:
             with self.problems.gathering(index):
                 if not unknown.isdisjoint(layer.bottom):
                     with errors_at(f"{self.origin}: layer {layer.name!r} ({layer.type})"):
-                        layer_class(layer.type)
+                        class_of(layer, Path(self.origin).parent)
                 elif stand_in := self._add(layer, index):
                     layers[places[id(layer)]].CopyFrom(stand_in)
             if len(self.sites) == count:

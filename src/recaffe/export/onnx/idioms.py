@@ -16,10 +16,11 @@ from recaffe.layers.base import Layer
 
 @dataclass(frozen=True)
 class Operator(ops.Op):
-    """An ONNX operator whose result has the shape of its first input."""
+    """An ONNX operator. `constants` follow its inputs."""
 
     name: str
     attributes: tuple[tuple[str, Any], ...]
+    constants: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,17 @@ class Mean(ops.Op):
     """The mean along the axes where the output has size 1."""
 
 
-def whole_layer(layer: Layer, bottoms: list[Tensor], weights: list[Tensor]) -> Tensor | None:
+def whole_layer(
+    layer: Layer, bottoms: list[Tensor], weights: list[Tensor], tops: list[Tensor | None]
+) -> Tensor | None:
     """The layer's top, if one operator gives it."""
 
-    def operator(name: str, *others: Tensor, **attributes: Any) -> Tensor:
-        x = bottoms[0]
-        return x.graph.apply(Operator(name, tuple(attributes.items())), (x, *others), x.shape)
+    if len(tops) != 1 or (y := tops[0]) is None:
+        return None
+
+    def operator(name: str, *others: Tensor, constants: Any = (), **attributes: Any) -> Tensor:
+        op = Operator(name, tuple(attributes.items()), constants)
+        return y.graph.apply(op, (bottoms[0], *others), y.shape)
 
     definition = layer.definition
     match definition.type:
@@ -57,7 +63,27 @@ def whole_layer(layer: Layer, bottoms: list[Tensor], weights: list[Tensor]) -> T
         case "PReLU":
             shape = (weights[0].size,) + (1,) * (bottoms[0].ndim - 2)
             return operator("PRelu", weights[0].reshape(shape))
-        case "LRN":
+        case "ROIPooling":
+            regions, scale = (
+                bottoms[1].reshape((y.shape[0], 5)),
+                definition.roi_pooling_param.spatial_scale,
+            )
+            return operator("MaxRoiPool", regions, pooled_shape=y.shape[2:], spatial_scale=scale)
+        case "Upsample" if len(bottoms) == 1:
+            scales = tuple(
+                after / before
+                for before, after in zip(bottoms[0].shape[2:], y.shape[2:], strict=True)
+            )
+            settings = definition.upsample_param
+            if not (settings.pad_out_h or settings.pad_out_w or any(s % 1 for s in scales)):
+                return operator(
+                    "Resize",
+                    constants=(None, (1.0, 1.0, *scales)),
+                    mode="nearest",
+                    nearest_mode="floor",
+                    coordinate_transformation_mode="asymmetric",
+                )
+        case "LRN" if definition.lrn_param.fuse_type == definition.lrn_param.UNFUSED:
             lrn = definition.lrn_param
             # ONNX Runtime takes no other rank or sign.
             if lrn.norm_region == lrn.ACROSS_CHANNELS and bottoms[0].ndim == 4:

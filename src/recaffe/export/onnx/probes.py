@@ -12,9 +12,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from recaffe.errors import DefinitionError
-from recaffe.export.onnx.tracing import InputAxis, calls_host, trace_net
+from recaffe.export.onnx.hosts import host_rule
+from recaffe.export.onnx.tracing import InputAxis, trace_net
 from recaffe.graph.tensor import Node, Tensor
 from recaffe.net.net import Net
+from recaffe.net.site import Site
 
 # Odd sizes that nets seldom have, since a trace omits a reshape that happens to change nothing.
 _FIRST, _APART, _STEP, _LAST_STEP = 37, 30, 4, 22
@@ -40,7 +42,11 @@ Size = int | Line
 class Probes:
     def __init__(self, net: Net, free_axes: Mapping[InputAxis, str]) -> None:
         self.free_axes = free_axes
-        self.free_rows = {s: f"rows_{s.index}" for s in net.sites if calls_host(s)}
+        self.free_rows: dict[Site, str] = {}
+        for site in net.sites:
+            if (rule := host_rule(site.layer)) and rule.rows_name:
+                is_taken = rule.rows_name in self.free_rows.values()
+                self.free_rows[site] = rule.rows_name + f"_{site.index}" * is_taken
         names = dict.fromkeys([*free_axes.values(), *self.free_rows.values()])
         base = {name: _FIRST + _APART * index for index, name in enumerate(names)}
         self._points = [base, *({**base, name: base[name] + _STEP} for name in names)]

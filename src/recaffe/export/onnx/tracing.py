@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from recaffe.errors import DefinitionError
-from recaffe.export.onnx.hosts import HOST_CALLS
+from recaffe.export.onnx.hosts import host_rule
 from recaffe.export.onnx.idioms import find_idioms, whole_layer
 from recaffe.graph import ops
 from recaffe.graph.passes.fold import fold_affine
@@ -17,7 +17,7 @@ from recaffe.graph.tensor import Function, Node, Origin, Tensor, replaced
 from recaffe.layers.base import BlobLayer, HostLayer
 from recaffe.net.cell import Cell
 from recaffe.net.net import Net
-from recaffe.net.site import Site
+from recaffe.net.site import Site, errors_at
 from recaffe.net.trace import Trace
 
 _ZEROS = ops.Map(Expression((Instruction("const"),), (0,)))
@@ -30,7 +30,7 @@ class InputAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class HostCall(ops.Op):
-    """A layer's call on the host. Its results have as many rows as the data decide."""
+    """A layer's call on the host."""
 
     site: Site
 
@@ -61,14 +61,14 @@ def _obstacle(site: Site) -> str | None:
         return "runs Python code; end the net before it, or write it as a layer of ops"
     if site.draws_random or (layer.definition.type == "DummyData" and site.feeds):
         return "draws random numbers; remove it"
-    if not calls_host(site) or layer.definition.type in HOST_CALLS:
+    if not _calls_host(site) or host_rule(layer):
         return None
     if not site.bottoms:
         return "reads data; export the definition that `recaffe deploy` writes"
     return "works on the host, in a way that has no ONNX form here; end the net before it"
 
 
-def calls_host(site: Site) -> bool:
+def _calls_host(site: Site) -> bool:
     return isinstance(site.layer, HostLayer) and bool(site.feeds or not site.tops)
 
 
@@ -89,9 +89,9 @@ def trace_net(net: Net, axes: Mapping[InputAxis, int], rows: Mapping[Site, int])
 
     states = {cell for site in net.sites for cell in site.states.values()}
     for site in net.sites:
-        trace.forward(site, _host_results(trace, site, rows[site]) if site in rows else [])
-        _, bottoms, weights, _ = trace.layers[site]
-        if (top := whole_layer(site.layer, bottoms, weights)) is not None:
+        trace.forward(site, _host_results(trace, site, rows.get(site)) if site.feeds else [])
+        _, bottoms, weights, tops = trace.layers[site]
+        if (top := whole_layer(site.layer, bottoms, weights, tops)) is not None:
             trace.data[site.tops[0]] = top
 
     outputs = [trace.value(net.blobs[name]) for name in output_names(net)]
@@ -102,12 +102,14 @@ def trace_net(net: Net, axes: Mapping[InputAxis, int], rows: Mapping[Site, int])
     return Traced(find_idioms(fold_affine(share_repeats(prune(function)))), inputs, cells)
 
 
-def _host_results(trace: Trace, site: Site, rows: int) -> list[Tensor]:
+def _host_results(trace: Trace, site: Site, rows: int | None) -> list[Tensor]:
     assert isinstance(site.layer, HostLayer)
     bottoms = [trace.value(blob) for blob in site.bottoms]
-    expected = site.layer.expected_results([bottom.shape for bottom in bottoms])
-    axis = HOST_CALLS[site.layer.definition.type].rows_axis
-    results = [trace.graph.input(replaced(shape, axis, rows)) for shape, _ in expected]
+    with errors_at(site.place):
+        shapes = [shape for shape, _ in site.layer.expected_results([x.shape for x in bottoms])]
+    if rows and (rule := host_rule(site.layer)) and rule.rows_axis is not None:
+        shapes = [replaced(shape, rule.rows_axis, rows) for shape in shapes]
+    results = [trace.graph.input(shape) for shape in shapes]
     origins = (Origin(site.name, "forward"),)
     trace.graph.nodes.append(Node(HostCall(site), tuple(bottoms), tuple(results), origins))
     return results

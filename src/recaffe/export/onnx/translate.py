@@ -15,7 +15,7 @@ from recaffe.errors import DefinitionError
 from recaffe.export.constants import Constants
 from recaffe.export.onnx import windows
 from recaffe.export.onnx.builder import BOOL, FLOAT, INT64, OPSET, Builder, Operand, Value
-from recaffe.export.onnx.hosts import HOST_CALLS
+from recaffe.export.onnx.hosts import host_rule
 from recaffe.export.onnx.idioms import Biased, Mean, MeanPool, Operator
 from recaffe.export.onnx.probes import Line, Probes, Size, Unsteady, place
 from recaffe.export.onnx.sizes import Sizes
@@ -115,12 +115,14 @@ class Translator:
         if any(twin.op != op for twin in twins):
             raise Unsteady
         match op.core if isinstance(op, Biased) else op:
-            case Operator(name, attributes):
-                return g.node(name, 1, *inputs, **dict(attributes))
+            case Operator(name, attributes, constants):
+                return g.node(name, 1, *inputs, *constants, **dict(attributes))
             case HostCall(site):
-                rule = HOST_CALLS[site.layer.definition.type]
+                rule = host_rule(site.layer)
+                assert rule and rule.write
                 results = rule.write(g, site.layer, inputs, [x.shape for x in node.inputs])
-                self._sizes.free[self._probes.free_rows[site]] = results[0].size(rule.rows_axis)
+                if rule.rows_axis is not None:
+                    self._sizes.free[self._probes.free_rows[site]] = results[0].size(rule.rows_axis)
                 return results
             case ops.Reshape():
                 return [self._reshape(inputs[0], self._shape(node.inputs[0]), self._shape(y))]
