@@ -1,0 +1,93 @@
+"""Real models from public projects. The Darknet ones are tested with their reader."""
+
+import csv
+import gc
+import os
+
+import cv2
+import numpy as np
+import pytest
+
+from recaffe.formats.prototxt import read_net
+from recaffe.formats.schema import pb
+from recaffe.net.net import Net
+from tests.forks.opencv import detections
+from tests.support.numbers import assert_close
+from tests.support.references import SHARED
+
+# Set it to run every definition at its own size, which takes minutes.
+FULL_SIZE = os.environ.get("RECAFFE_TEST_FULL_SIZE")
+# Smaller inputs for the nets that take any, by a part of their names.
+SMALLER = {"faster": (64, 80), "rfcn": (64, 80), "fcn8s": (32, 32), "smoke_test": (64, 64, 64)}
+
+
+def files(kind):
+    """Each file's path, and its definition's. Without a corpus, one case that the fixture stops."""
+    manifest = SHARED / "corpus/MANIFEST.tsv"
+    if not manifest.exists():
+        return [(None, None)]
+    rows = csv.DictReader(manifest.read_text().splitlines(), delimiter="\t")
+    return [
+        pytest.param(f"{folder}/{row['path']}", f"{folder}/{row['partner']}", id=row["path"])
+        for row in rows
+        for folder in [row["repo"].replace("/", "+")]
+        if row["kind"] == kind and not row["path"].endswith(".weights")
+    ]
+
+
+@pytest.fixture(autouse=True)
+def _free_large_nets():
+    yield
+    gc.collect()
+
+
+def compare_with_opencv(net, model, weights, image):
+    blob = net.blobs[net.inputs[0]]
+    count, channels, height, width = blob.shape
+    pixels = cv2.resize(image, (width, height)).transpose(2, 0, 1)[:channels]
+    blob.data[...] = x = np.repeat(np.float32(pixels)[None], count, 0)
+    net.forward()
+    peer = cv2.dnn.readNetFromCaffe(str(model), str(weights))
+    peer.setInput(np.ascontiguousarray(x))
+    for site in net.sites:
+        if (
+            site.tops[0].name in net.outputs
+            and site.tops[0].name not in site.layer.definition.bottom
+        ):
+            found, expected = site.tops[0].data, peer.forward(site.name)
+            if site.layer.definition.type == "DetectionOutput":
+                found, expected = detections(found), detections(expected)
+            assert expected.any()
+            assert_close(found, expected.reshape(found.shape), 1e-4, site.name)
+            yield site.name
+
+
+@pytest.mark.parametrize(("weights", "model"), files("weights"))
+def test_trained_models_give_opencvs_outputs(corpus, device, weights, model):
+    net = Net(corpus / model, pb.TEST)
+    net.load_weights(corpus / weights)
+    image = cv2.imread(str(corpus / "BVLC+caffe/examples/images/fish-bike.jpg"))
+    # Only this one was trained on whole grey levels.
+    image = image if "yuface" in model else image / 255
+    assert len(list(compare_with_opencv(net, corpus / model, corpus / weights, image))) == len(
+        net.outputs
+    )
+
+
+@pytest.mark.parametrize(("model", "_"), files("deploy"))
+def test_deploy_files_run(corpus, monkeypatch, model, _):
+    monkeypatch.setenv("RECAFFE_DEVICE", "cpu")
+    definition = read_net(corpus / model)
+    net = Net(definition, pb.TEST, origin=corpus / model)
+    data = net.blobs[net.inputs[0]]
+    if not FULL_SIZE:
+        size = next((size for name, size in SMALLER.items() if name in model), data.shape[2:])
+        data.reshape(1, data.shape[1], *size)
+    data.data[...] = np.random.default_rng(0).random(data.shape, np.float32)
+    if "im_info" in net.inputs:
+        net.blobs["im_info"].data[...] = *data.shape[2:], 1
+    net.forward()
+    net.raise_faults()
+    for name in net.outputs:
+        assert net.blobs[name].count, name
+        assert np.isfinite(net.blobs[name].data).all(), name
