@@ -55,7 +55,7 @@ def test_tests_mistakes(flags, message):
 def test_time_has_caffes_lines(oracle, device, phase):
     def lines(result):
         start = result.messages.index("Performing Forward")
-        kept = (line for line in result.messages[start:] if line != "Waiting for data")
+        kept = (line for line in result.messages[start:] if " data" not in line or "\t" in line)
         return [re.sub(r"\d[\d.e+-]*", "N", line) for line in kept]
 
     words = "time", "-model", "net.prototxt", "-iterations", 2, "-phase", phase
