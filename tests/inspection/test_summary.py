@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from benchmarks import nets
+from recaffe import backends
+from recaffe.backends.base import Memory
 from recaffe.formats.schema import pb
 from recaffe.inspection.survey import Survey
 from recaffe.inspection.wording import bytes_text, count_text
@@ -128,8 +130,10 @@ def test_a_silent_mistake_gets_one_warning(summary, text, warning):
     assert warning in line
 
 
-def test_a_batch_too_large_for_the_machine(summary):
-    assert "use a batch of" in summary(IMAGE + conv(), "--shape", "4000,3,2000,2000")
+def test_a_batch_too_large_for_the_machine(summary, monkeypatch):
+    monkeypatch.setattr(backends.select("reference"), "memory", lambda: Memory(1 << 30, 1 << 30))
+    assert not problems(summary(IMAGE + conv(), "--shape", "16,3,1000,1000"))
+    assert "use a batch of 16" in summary(IMAGE + conv(), "--shape", "64,3,1000,1000")
 
 
 def test_missing_fillers_matter_only_without_weights(summary, database, tmp_path):

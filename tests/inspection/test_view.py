@@ -215,6 +215,7 @@ def test_times_and_first_filters(view, tmp_path):
     page = view(SMALL, "weights", "--time", "--iterations", 1, "--device", "cpu")
     assert "ms on cpu" in page.inner_text("#details")
     assert page.locator(".time").count() >= 3
+    assert "…" not in page.text_content("#cards")
     data = base64.b64decode(page.get_attribute("img", "src").partition(",")[2])
     pixels = np.asarray(Image.open(io.BytesIO(data)))
     # Four tiles. The second filter answers to the first channel, which is blue.

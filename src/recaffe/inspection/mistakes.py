@@ -86,7 +86,7 @@ def _check_memory(survey: Survey) -> None:
         needed = least_bytes(survey.sites, {}, keeps_all=False, backward=survey.training)
         batch = next((shape[0] for e in survey.entries for shape in e.shapes if shape), 1)
         try:
-            check_room(backends.select("cpu"), needed, batch, is_first=False)
+            check_room(backends.select("reference"), needed, batch, is_first=False)
         except DeviceError as error:
             survey.problems.warn(f"{survey.origin}: {error}")
 

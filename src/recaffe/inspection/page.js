@@ -42,8 +42,9 @@ function shortened(text, room, weight) {
 
 function drawLayer(index, row, width) {
   const layer = net.layers[index];
-  const caption = shortened(layer.caption, width * 0.55);
-  const name = shortened(layer.name, width - 30 - textWidth(caption), row ? 400 : 600);
+  const [room, weight] = [width - 30, row ? 400 : 600];
+  const caption = shortened(layer.caption, Math.max(room / 2, room - textWidth(layer.name, weight)));
+  const name = shortened(layer.name, room - textWidth(caption), weight);
   const y = (row + 0.5) * net.row;
   layer.element = svg("g", { class: `layer ${layer.family}`, "data-index": index },
     svg("title", {}, `${layer.name} (${layer.type})`),

@@ -24,7 +24,7 @@ from recaffe.inspection.wording import bytes_text, count_text, printable, shape_
 
 # In pixels. The script cuts short any text that outgrows its box.
 _ROW, _CHARACTER, _MARGINS, _NARROWEST, _WIDEST = 22, 7, 34, 150, 330
-_MOST_ROWS = 8
+_MOST_ROWS, _TIME_LENGTH = 8, 13
 
 _FAMILIES = {
     "convolution": "Convolution Deconvolution DepthwiseConvolution ConvolutionDepthwise",
@@ -52,7 +52,7 @@ def render(survey: Survey, timings: Sequence[Timing] = (), device: str = "") -> 
 
     facts = {"Phase": "TRAIN" if survey.training else "TEST", **totals(survey)}
     if timings:
-        facts["Forward"] = f"{1000 * sum(timing.seconds for timing in timings):.3g} ms on {device}"
+        facts["Kernels"] = f"{1000 * sum(timing.seconds for timing in timings):.3g} ms on {device}"
     data = {
         "name": printable(survey.name),
         "facts": facts,
@@ -113,7 +113,8 @@ def _cards(entries: Sequence[Entry], groups: Iterable[set[str]]) -> list[list[En
 
 def _size(layers: Sequence[dict[str, Any]]) -> Point:
     rows = [f"{layer['name']} {layer['caption']}" for layer in layers]
-    longest = max(map(cell_len, [*rows, layers[-1]["result"] + " " * 9]))
+    is_timed = any(layer["milliseconds"] for layer in layers)
+    longest = max(map(cell_len, [*rows, layers[-1]["result"] + " " * (_TIME_LENGTH * is_timed)]))
     return min(max(_CHARACTER * longest + _MARGINS, _NARROWEST), _WIDEST), _ROW * (len(rows) + 1)
 
 
