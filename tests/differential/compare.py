@@ -113,6 +113,8 @@ def compare(oracle, seed, folder):
     for key, array in actual.items():
         if key[1] == "diff" and key[2] in unasked:
             continue
+        if "diff" in key[1] and sketch.large and not sketch.smooth:
+            continue
         place = f"net {seed}, {pb.Phase.Name(phase)}, pass {key[0]}: the {key[1]} of {key[2]}"
         wanted = expected[key]
         assert array.shape == wanted.shape, f"{place} is {array.shape}, not {wanted.shape}"

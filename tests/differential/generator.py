@@ -11,6 +11,8 @@ from recaffe.net.net import Net
 from tests.support.layers import input_text, layer_text
 
 MOST_VALUES = 6000
+# Every eighth net is wide enough for the kernels that tile, block channels or use Winograd.
+LARGE_EVERY, MOST_LARGE_VALUES = 8, 100_000
 PASSES = 2
 # Caffe's backward reads the tops of other layers, so working in place on those corrupts it.
 _MAY_BE_OVERWRITTEN = {
@@ -45,6 +47,10 @@ class Sketch:
         self.training = self.chance(0.5)
         # Forced nets get diffs written into their outputs; the others end in losses.
         self.forced = self.chance(0.5)
+        self.large = self.seed % LARGE_EVERY == LARGE_EVERY - 1
+        # Among many values, one is within rounding of a kink, and its gradient may go either way.
+        # So a large net has either no kinks, or gradients that are not compared.
+        self.smooth = self.large and self.chance(0.7)
 
     @property
     def text(self):
@@ -110,7 +116,8 @@ class Sketch:
         if type in _MAY_BE_OVERWRITTEN or (type == "Eltwise" and "PROD" not in settings):
             self.overwritable.update(names)
         if not closed:
-            usable = [top for top in names if 0 < math.prod(self.shapes[top]) <= MOST_VALUES]
+            most = MOST_LARGE_VALUES if self.large else MOST_VALUES
+            usable = [top for top in names if 0 < math.prod(self.shapes[top]) <= most]
             self.open += [top for top in usable if self.shapes[top]]
         return names[0] if names else None
 
@@ -128,6 +135,9 @@ def draw(seed, recipes):
     rank = net.pick(2, 3, 4, 4, 4, 4, 5)
     channels = net.pick(1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 32, 35)
     space = [net.between(1, 5 if rank == 5 else 11) for _ in range(rank - 2)]
+    if net.large:
+        channels = net.pick(1, 3, 16, 24, 32, 48, 64, 70, 128)
+        space = [net.between(4, 8 if rank == 5 else 20) for _ in range(max(rank - 2, 2))]
     net.open.append(net.input([net.between(1, 3), channels, *space]))
     net.overwritable.add(net.open[0])
     length = net.between(2, 7)

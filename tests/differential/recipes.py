@@ -7,12 +7,15 @@ import numpy as np
 RECIPES = []
 
 
-def recipe(weight=1, ranks=range(1, 33), forced=True):
-    """`forced=False` is for layers on which Caffe's force_backward aborts."""
+def recipe(weight=1, ranks=range(1, 33), forced=True, large=False):
+    """`forced=False` is for layers on which Caffe's force_backward aborts.
+
+    Large nets draw only the recipes that say `large`.
+    """
 
     def register(function):
         def guarded(net, x, shape):
-            if len(shape) in ranks and (forced or not net.forced):
+            if len(shape) in ranks and (forced or not net.forced) and (large or not net.large):
                 function(net, x, shape)
 
         RECIPES.extend([guarded] * weight)
@@ -50,15 +53,22 @@ def _window(net, space, transposed=False):
     return "".join(map(_per_axis, [net] * 4, fields, zip(*axes, strict=True)))
 
 
-@recipe(10, range(2, 6))
+@recipe(10, range(2, 6), large=True)
 def convolution(net, x, shape):
     type = net.pick("Convolution", "Convolution", "Convolution", "Deconvolution")
     axis = 1 if net.chance(0.85) else net.between(max(0, len(shape) - 4), len(shape) - 1)
     channels = shape[axis]
     group = net.pick(1, 1, channels, *(g for g in (2, 3, 4) if channels % g == 0))
     outputs = group * (net.pick(1, 1, 2) if group > 4 else net.pick(1, 2, 3, 4, 8, 16, 19))
+    if net.large and group <= 4:
+        outputs = group * net.pick(16, 24, 32, 50, 64)
     settings = f"axis: {net.spelt(axis, len(shape))} num_output: {outputs} group: {group} "
-    settings += _window(net, shape[axis + 1 :], type == "Deconvolution")
+    if net.large and net.chance(0.6):
+        settings += net.pick("kernel_size: 1 ", *["kernel_size: 3 pad: 1 "] * 3) * (
+            axis + 1 < len(shape)
+        )
+    else:
+        settings += _window(net, shape[axis + 1 :], type == "Deconvolution")
     settings += net.maybe("bias_term", "false", "true") + net.maybe("force_nd_im2col", "false")
     bottoms = [x, net.like(x)] if net.chance(0.1) else [x]
     y = net.add(type, bottoms, f"convolution_param {{ {settings} }}", tops=len(bottoms))
@@ -83,6 +93,8 @@ def _residual(net, x):
 
 
 def _relu(net, x):
+    if net.smooth:
+        return net.add("TanH", [x], in_place=True)
     settings = f"relu_param {{ {net.maybe('negative_slope', 0, 0.1, 2)} }}"
     return net.add("ReLU", [x], settings, in_place=True)
 
@@ -98,7 +110,7 @@ def im2col(net, x, shape):
         net.add("Im2col", [x], f"convolution_param {{ {settings} }}")
 
 
-@recipe(6, [4])
+@recipe(6, [4], large=True)
 def pooling(net, x, shape):
     def one_axis(n):
         kernel = net.between(1, min(n + 1, 4))
@@ -109,7 +121,7 @@ def pooling(net, x, shape):
             net.pick(0, net.between(0, kernel - 1)),
         )
 
-    method, settings = net.pick("MAX", "AVE"), "global_pooling: true"
+    method, settings = "AVE" if net.smooth else net.pick("MAX", "AVE"), "global_pooling: true"
     if net.chance(0.8):
         axes = [one_axis(min(shape[2:]))] * 2 if net.chance(0.6) else map(one_axis, shape[2:])
         fields = zip(("kernel", "stride", "pad"), zip(*axes, strict=True), strict=True)
@@ -133,7 +145,7 @@ def spp(net, x, shape):
     net.add("SPP", [x], f"spp_param {{ {settings} }}")
 
 
-@recipe(3, [4])
+@recipe(3, [4], large=True)
 def lrn(net, x, shape):
     settings = net.maybe("local_size", 1, 3, 7) + net.maybe("alpha", 1e-4, 0.5)
     settings += net.maybe("beta", 0.5, 1, 0.3) + net.maybe("k", 2, 0.5)
@@ -150,7 +162,7 @@ def mvn(net, x, shape):
     net.add("MVN", [net.add("Eltwise", [x, net.input(shape)])], f"mvn_param {{ {settings} }}")
 
 
-@recipe(4)
+@recipe(4, large=True)
 def inner_product(net, x, shape):
     settings = f"axis: {_any_axis(net, shape)[1]} " if net.chance(0.4) or len(shape) < 2 else ""
     settings += f"num_output: {net.pick(1, 3, 8, 10, 33)} " + net.maybe("transpose", "true")
@@ -213,7 +225,7 @@ def eltwise(net, x, shape):
     net.add("Eltwise", bottoms, f"eltwise_param {{ {settings} }}")
 
 
-@recipe(2)
+@recipe(2, large=True)
 def softmax(net, x, shape):
     net.add("Softmax", [x], f"softmax_param {{ axis: {_any_axis(net, shape)[1]} }}")
 
@@ -224,7 +236,7 @@ def reduction(net, x, shape):
     net.add("Reduction", [x], f"reduction_param {{ axis: {_any_axis(net, shape)[1]} {settings} }}")
 
 
-@recipe(3)
+@recipe(3, large=True)
 def concat(net, x, shape):
     axis, spelt = _any_axis(net, shape)
     bottoms = [x]
