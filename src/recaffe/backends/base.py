@@ -96,6 +96,9 @@ class Program(ABC):
 class Compiler(ABC):
     """Compiles the programs of one net, which share scratch memory and prepared weights."""
 
+    # Whether compiling costs nothing, so that there is no point in avoiding it.
+    is_instant = False
+
     @abstractmethod
     def compile(self, function: Function, inputs: Sequence[View]) -> Program:
         """`function` is pruned. Later runs pass views with the strides of `inputs`."""

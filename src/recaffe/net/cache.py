@@ -9,6 +9,7 @@ from typing import NamedTuple
 from recaffe.graph.ops import Shape
 from recaffe.net.blob import Blob
 from recaffe.net.cell import Cell
+from recaffe.net.memory import collector_paused
 from recaffe.net.plan import Plan
 from recaffe.net.site import Site
 
@@ -46,14 +47,16 @@ class PassCache:
             if known.plan.still_applies():
                 self._passes.move_to_end(key)
                 return known
-        if len(self._passes) >= self._most:
-            self._passes.popitem(last=False)
         # A plan's size is known only once it has run.
         self._bytes_since_sweep += self._newest.plan.held_bytes if self._newest else 0
         if self._bytes_since_sweep > _MOST_IDLE_BYTES // 4:
             self._sweep()
-        self._newest = built = build()
-        self._passes.setdefault(key, []).append(built)
+        with collector_paused():
+            self._newest = built = build()
+            self._passes.setdefault(key, []).append(built)
+            self._passes.move_to_end(key)
+            if len(self._passes) > self._most:
+                self._passes.popitem(last=False)
         return built
 
     def _sweep(self) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from recaffe.backends.base import Backend
 from recaffe.errors import DeviceError
@@ -25,6 +26,18 @@ def collect_after(net: object, size: int) -> None:
         _dropped.clear()
         gc.collect()
     weakref.finalize(net, _dropped.append, size)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes many small objects and no garbage, which the collector would search for."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def least_bytes(

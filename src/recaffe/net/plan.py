@@ -8,7 +8,9 @@ from recaffe.backends.base import Compiler, Program, Timing
 from recaffe.graph.passes.prune import prune
 from recaffe.graph.tensor import Function, Tensor
 from recaffe.graph.views import View
+from recaffe.net.canvas import Canvases
 from recaffe.net.cell import Cell, Weights
+from recaffe.net.memory import collector_paused
 from recaffe.net.trace import Trace
 
 
@@ -18,6 +20,7 @@ class Plan:
     `given` are values that the trace computes but that cells already hold. A `replayable` plan
     fetches even the inputs that its outputs do not need, since other values of its trace might.
     With `weights_version`, work on weights alone is repeated only when that number changes.
+    With `canvases`, plans for similar sizes may share a program.
     """
 
     def __init__(
@@ -29,9 +32,10 @@ class Plan:
         *,
         weights_version: Callable[[], int] | None = None,
         replayable: bool = False,
+        canvases: Canvases | None = None,
     ) -> None:
         self.trace = trace
-        self._compiler = compiler
+        self._compiler, self._canvases = compiler, canvases
         self._outputs = list(outputs)
         self._updated = list(trace.updates)
         sources = {value: cell for cell, value in trace.reads.items()} | dict(given or {})
@@ -70,6 +74,10 @@ class Plan:
         self._programs: dict[Hashable, Program] = {}
         self._last: tuple[list[View], Program] | None = None
 
+    def __del__(self) -> None:
+        # A graph and its values refer to each other. Parted, they cost the collector nothing.
+        self.trace.graph.nodes.clear()
+
     @property
     def held_bytes(self) -> int:
         return sum(program.held_bytes for program in self._programs.values())
@@ -95,7 +103,8 @@ class Plan:
         if self._last is None or self._last[0] != inputs:
             layouts = tuple([(view.strides, view.dtype) for view in inputs])
             if layouts not in self._programs:
-                self._programs[layouts] = self._compiler.compile(self._function, inputs)
+                with collector_paused():
+                    self._programs[layouts] = self._compile(inputs)
             self._last = inputs, self._programs[layouts]
         inputs, program = self._last
         self._stamp = stamp
@@ -107,6 +116,11 @@ class Plan:
         for cell, source in self.trace.mirrors.items():
             cell.bind(source.on_device(source.shape))
         return inputs
+
+    def _compile(self, inputs: Sequence[View]) -> Program:
+        if self._canvases is None:
+            return self._compiler.compile(self._function, inputs)
+        return self._canvases.compile(self._compiler, self._function, inputs, self._outputs)
 
     def replay(self, inputs: Sequence[View], outputs: Mapping[Cell, Tensor]) -> None:
         """Compute other values of the run that had these inputs. Commits no state."""

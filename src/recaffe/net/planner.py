@@ -11,6 +11,7 @@ from recaffe.graph import functions as fn
 from recaffe.graph.tensor import Origin, Tensor
 from recaffe.net.blob import WORTH_CHECKING, Blob
 from recaffe.net.cache import Pass, PassCache
+from recaffe.net.canvas import Canvases
 from recaffe.net.cell import Cell
 from recaffe.net.memory import check_room, least_bytes
 from recaffe.net.plan import Plan
@@ -45,6 +46,8 @@ class Planner:
         self.kept: set[Cell] = set()
         self.keeps_everything = False
         self.expects_backward = False
+        # Set by a solver that trains in FP16.
+        self.loss_scale: Cell | None = None
         self.loss_fault = new_fault(
             random_key, lambda loss: DivergenceError("the loss is not finite")
         )
@@ -54,6 +57,7 @@ class Planner:
         self._last_readers = {blob.data_cell: site for site in sites for blob in site.bottoms}
         self._saved_cells: dict[tuple[Site, int], Cell] = {}
         self._passes = PassCache(len(sites))
+        self.canvases = Canvases()
         self._cached = self._passes.get
         self._origin, self._has_planned = origin, False
         # Whether the plans and the blobs' shapes are as the last forward left them.
@@ -64,10 +68,11 @@ class Planner:
 
     def forget(self) -> None:
         self._passes.clear()
+        self.canvases = Canvases()
         self.unsettle()
 
     def new_trace(self) -> Trace:
-        return Trace(self.random_key, self._last_writers)
+        return Trace(self.random_key, self._last_writers, self.loss_scale)
 
     def forward(self, segment: Segment) -> Pass:
         def build() -> Pass:
@@ -186,12 +191,14 @@ class Planner:
                 outputs[cell] = value
             else:
                 skipped.append((cell, value.shape))
+        only_infers = self._weights_version and not saving and not self.compiler.is_instant
         plan = Plan(
             self.compiler,
             trace,
             outputs | trace.carried,
             weights_version=self._weights_version,
             replayable=True,
+            canvases=self.canvases if only_infers else None,
         )
         shapes = [(blob, value.shape) for blob, value in trace.data.items()]
         return Pass(plan, shapes, skipped, zeroed, saved)
@@ -209,7 +216,7 @@ class Planner:
             if diff is None:
                 zeroed.append(blob.diff_cell)
             elif self.keeps_everything or blob in segment.inputs or blob.diff_cell in self.kept:
-                outputs[blob.diff_cell] = diff
+                outputs[blob.diff_cell] = trace.unscaled(diff)
         return outputs, zeroed
 
     def _check_loss(self, trace: Trace) -> None:

@@ -37,8 +37,13 @@ class Traced(NamedTuple):
 
 
 class Trace:
-    def __init__(self, random_key: Cell, last_writers: Mapping[Cell, Site]) -> None:
+    """With a `loss_scale`, `diffs` are that many times too large. Nothing in a cell is."""
+
+    def __init__(
+        self, random_key: Cell, last_writers: Mapping[Cell, Site], loss_scale: Cell | None = None
+    ) -> None:
         self.graph = Graph()
+        self._loss_scale = loss_scale
         self.random_key = random_key
         self._last_writers = last_writers
         self.layers: dict[Site, Traced] = {}
@@ -79,7 +84,17 @@ class Trace:
     def diff(self, blob: Blob, shape: Shape) -> Tensor | None:
         if blob in self.diffs:
             return self.diffs[blob]
-        return self.read_unless_zero(blob.diff_cell, shape)
+        diff = self.read_unless_zero(blob.diff_cell, shape)
+        if diff is None or self._loss_scale is None:
+            return diff
+        return diff * self.read(self._loss_scale, ())
+
+    def unscaled(self, gradient: Tensor) -> Tensor:
+        if self._loss_scale is None:
+            return gradient
+        # The extra axis keeps the result in float32: only maps of one shape are narrowed.
+        scale = self.read(self._loss_scale, ()).reshape((1,) * (gradient.ndim + 1))
+        return (gradient / scale).reshape(gradient.shape)
 
     def check(self, fault: Fault, good: Tensor, values: Tensor) -> None:
         """Record one of `values` where `good` is 0. It stays recorded until it is reported."""
@@ -141,6 +156,8 @@ class Trace:
     def accumulated_gradient(self, cell: Cell, shape: Shape) -> Tensor | None:
         """A weight's diff once this trace's share is added, which the caller must then store."""
         share = self.weight_gradients.pop(cell, None)
+        if share is not None and self._loss_scale is not None:
+            share = share / self.read(self._loss_scale, ())
         earlier = self.read_unless_zero(cell, shape)
         if share is None:
             return earlier

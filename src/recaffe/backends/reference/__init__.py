@@ -49,6 +49,7 @@ class ReferenceProgram(Program):
 
 class ReferenceBackend(HostBackend, Compiler):
     name = "reference"
+    is_instant = True
 
     def compiler(self, options: Options) -> Compiler:
         if options.precision != "float32":
