@@ -131,20 +131,20 @@ class _Cublas:
 
 class _Cudnn:
     def launch(self, step, problem, tensor_cores, rank):
-        op, first, _, output, *_, planar = problem
+        op, first, _, output, *_ = problem
         # Like the real one, it refuses some problems.
         if rank >= _RANKS or 4 in output.shape[2:]:
             raise Unsupported
         for view in problem.views.values():
             assert view.dtype == first.dtype
-            assert view.is_dense(None if planar else channels_last(len(view.shape)))
+            assert view.is_dense(channels_last(len(view.shape)))
         function = {
             ops.Convolution: windows.convolution,
             ops.ConvolutionDataGradient: windows.data_gradient,
             ops.ConvolutionWeightGradient: windows.weight_gradient,
         }[type(op)]
         settings = {"window": op.window, "groups": op.groups, "shape": output.shape}
-        return _call("cuDNN", functools.partial(function, **settings), *problem[1:-1])
+        return _call("cuDNN", functools.partial(function, **settings), *problem[1:])
 
 
 def _call(label, function, first, second, output, residual, bias, relu):
@@ -156,7 +156,9 @@ def _call(label, function, first, second, output, residual, bias, relu):
                 (array.astype(np.uint32) << 16).view(np.float32) if is_brain else array.astype("f")
             )
 
-        result = sum(map(read, filter(None, (residual, bias))), function(read(first), read(second)))
+        with np.errstate(all="ignore"):
+            addends = map(read, filter(None, (residual, bias)))
+            result = sum(addends, function(read(first), read(second)))
         result = (np.maximum(result, 0) if relu else result).astype(np.float32)
         if output.dtype == "bfloat16":
             result = (result.view(np.uint32) + 0x8000) >> 16

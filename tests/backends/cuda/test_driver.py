@@ -69,3 +69,10 @@ def test_a_missing_library(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
     with pytest.raises(DeviceError, match=r"cudnn library cannot be loaded.*recaffe\[cuda\]"):
         libraries.find.__wrapped__("cudnn")
+
+
+def test_nothing_of_pytorch_or_opencl_is_needed():
+    script = "import sys; sys.modules.update(torch=None, pyopencl=None)\n"
+    subprocess.run(
+        [sys.executable, "-c", script + "import recaffe.backends.cuda.backend"], check=True
+    )

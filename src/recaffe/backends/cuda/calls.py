@@ -34,8 +34,7 @@ _RANKS = range(5)
 def library_order(op: ops.Op, rank: int) -> Order:
     """That in which the library writes."""
     is_image = isinstance(op, own_ops.Pointwise | own_ops.LibraryConvolution)
-    is_planar = isinstance(op, own_ops.LibraryConvolution) and op.planar
-    return channels_last(rank) if is_image and not is_planar else plain_order(rank)
+    return channels_last(rank) if is_image else plain_order(rank)
 
 
 class Libraries:
@@ -125,8 +124,11 @@ class Libraries:
         # Only this form has kernels of its own.
         if finish != Finish() and not (bias and isinstance(op.core, ops.Convolution)):
             raise Unsupported
+        # Those without tensor cores turn NaN into 0.
+        if relu and not self._tensor_cores:
+            raise Unsupported
         bias = bias and bias.reshape((1, bias.size, *[1] * (len(order) - 2)))
-        problem = cudnn.Problem(op.core, *views, residual, bias, relu, op.planar)
+        problem = cudnn.Problem(op.core, *views, residual, bias, relu)
         return self._runtime.cudnn.launch(step, problem, self._tensor_cores, rank)
 
     def _product(

@@ -65,8 +65,9 @@ class CudaCompiler(PipelineCompiler[Work]):
 
     def for_trial(self) -> CudaCompiler:
         """A compiler for functions that are already selected, whose memory goes with it."""
-        other = CudaCompiler(self._cuda, self.options)
-        other.libraries, other._is_trial = self.libraries, True
+        # The libraries' algorithms are searched later, for the winning method alone.
+        other = CudaCompiler(self._cuda, Options(self.options.precision))
+        other._is_trial = True
         return other
 
     def device_description(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -16,14 +17,15 @@ from recaffe.graph.views import channels_last
 # Tensor cores want rows of a multiple of 16 bytes.
 _ROW_MULTIPLE = 8
 _FEW_CHANNELS = 4
+_MOST_CUDNN_AXES = 5
 _MOST_UNFOLDED_BYTES = 1 << 30
 _LEAST_WINOGRAD_CHANNELS = 16
-_LEAST_WINOGRAD_TILES = 16
+_LEAST_WINOGRAD_TILES = 32
 _LEAST_TERMS_OF_A_PART = 256
 
 
 class Method(NamedTuple):
-    name: Literal["cudnn", "planar cudnn", "product", "winograd", "blocks", "depthwise"]
+    name: Literal["cudnn", "product", "winograd", "blocks", "depthwise"]
     tile: Shape = ()
     # Whether the long sum of a weight gradient is cut into parts that run side by side.
     split: bool = False
@@ -68,28 +70,24 @@ class Convolution(NamedTuple):
 def methods(problem: Convolution, dtype: str, tensor_cores: bool) -> list[Method]:
     """All that apply, the likeliest to be fastest first. "product" can compute anything."""
     op, _, w, y = problem
-    window, taps = op.window, math.prod(op.window.kernel)
-    splits = (True, False) if problem.is_for_weights else (False,)
-    library = [Method("cudnn"), *[Method("planar cudnn")] * (not tensor_cores)] * (len(w) <= 5)
+    window, library = op.window, [Method("cudnn")] * (len(w) <= _MOST_CUDNN_AXES)
     if op.groups > 1 and w[:2] == (op.groups, 1):
         return [Method("depthwise"), *library]
-    products = [Method("product", (), split) for split in splits[:: -1 if tensor_cores else 1]]
-    unfolded = y[0] * math.prod(y[2:]) * op.groups * math.prod(w[1:]) * ITEM_SIZES[dtype]
-    if taps == 1 or window.kernel == window.stride:
+    outputs, terms = w[0] // op.groups, math.prod(w[1:])
+    products = _with_splits(problem, Method("product"), not tensor_cores and outputs <= 64)
+    unfolded = y[0] * math.prod(y[2:]) * op.groups * terms * ITEM_SIZES[dtype]
+    is_huge = unfolded > _MOST_UNFOLDED_BYTES
+    if problem.is_pointwise:
         return products + library
     if w[1] <= _FEW_CHANNELS and op.groups == 1 and (problem.is_forward or problem.is_for_weights):
         blocks = [Method("blocks")] * ({*window.dilation} == {1})
-        if w[1] * math.prod(window.stride) >= 32 or unfolded > _MOST_UNFOLDED_BYTES:
-            return blocks + library + products
-        return products + blocks + library
+        is_wide = terms > 100 and w[1] * math.prod(window.stride) >= (12 if tensor_cores else 32)
+        return blocks + products + library if is_wide or is_huge else products + blocks + library
     if tensor_cores:
-        is_odd = any(n % _ROW_MULTIPLE for n in (w[1], w[0] // op.groups))
-        is_small = unfolded <= _MOST_UNFOLDED_BYTES // 16
-        return (
-            products + library if is_odd and is_small else library + products[: 2 * is_small or 1]
-        )
-    others = library + products if unfolded > _MOST_UNFOLDED_BYTES else products + library
-    if min(w[1], w[0] // op.groups) < _LEAST_WINOGRAD_CHANNELS:
+        is_odd = w[1] % _ROW_MULTIPLE or outputs % _ROW_MULTIPLE
+        return products + library if is_odd and not is_huge else library + products
+    others = library + products if is_huge else products + library
+    if min(w[1], outputs) < _LEAST_WINOGRAD_CHANNELS:
         return others
     size = (y if problem.is_forward or problem.is_for_weights else problem.x)[2:]
     # With few tiles, the filters' points are most of what has to be read.
@@ -98,7 +96,13 @@ def methods(problem: Convolution, dtype: str, tensor_cores: bool) -> list[Method
         for tile in winograd.tile_sizes(window, size)
         if y[0] * math.prod(map(ceil_div, size, tile)) >= _LEAST_WINOGRAD_TILES
     ]
-    return [Method("winograd", tile, split) for tile in tiles[:3] for split in splits] + others
+    ways = [_with_splits(problem, Method("winograd", tile), outputs <= 128) for tile in tiles[:3]]
+    return [*itertools.chain(*ways), *others]
+
+
+def _with_splits(problem: Convolution, method: Method, split_first: bool) -> list[Method]:
+    splits = (split_first, not split_first) if problem.is_for_weights else (False,)
+    return [method._replace(split=split) for split in splits]
 
 
 class Writer:
@@ -118,14 +122,12 @@ class Writer:
                 return self._blocks(problem, a, b)
             case "depthwise":
                 return self._depthwise(problem, a, b)
-        planar, dtype = method.name == "planar cudnn", self._dtype
-        is_arranged = problem.is_for_weights or planar
-        inputs = a.astype(dtype), b.astype(dtype) if is_arranged else _arranged(b, dtype)
-        op = own_ops.LibraryConvolution(problem.op, planar)
-        return a.graph.apply(op, inputs, problem.shapes[2], self._result_type(problem))
-
-    def _result_type(self, problem: Convolution) -> str:
-        return "float32" if problem.is_for_weights else self._dtype
+        dtype = self._dtype
+        inputs = a.astype(dtype), b.astype(dtype) if problem.is_for_weights else _arranged(b, dtype)
+        op = own_ops.LibraryConvolution(problem.op)
+        return a.graph.apply(
+            op, inputs, problem.shapes[2], "float32" if problem.is_for_weights else dtype
+        )
 
     def _depthwise(self, problem: Convolution, a: Tensor, b: Tensor) -> Tensor:
         op, shape = own_ops.Depthwise(problem.op), problem.shapes[2]

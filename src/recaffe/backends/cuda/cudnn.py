@@ -27,7 +27,7 @@ _INEXACT = {
     Value.NUMERICAL_NOTE_NONDETERMINISTIC,
     Value.NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
     Value.NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
-    Value.NUMERICAL_NOTE_WINOGRAD_TILE_13x13,
+    Value.NUMERICAL_NOTE_WINOGRAD,
     Value.NUMERICAL_NOTE_FFT,
 }
 _MOST_NOTES = 16
@@ -44,8 +44,6 @@ class Problem(NamedTuple):
     residual: View | None = None
     bias: View | None = None
     relu: bool = False
-    # Whether the views are dense in Caffe's order, rather than channels-last.
-    planar: bool = False
 
     @property
     def views(self) -> dict[int, View]:
@@ -119,12 +117,12 @@ class Cudnn:
 def operations(problem: Problem) -> list[Descriptor]:
     """The nodes of the problem's operation graph."""
     kind, names = _OPERATIONS[type(problem.op)]
-    tensors = {n: _tensor(n, view, problem.planar) for n, view in problem.views.items()}
+    tensors = {n: _tensor(n, view) for n, view in problem.views.items()}
     first, second, output = tensors[1], tensors[2], tensors[3]
     stages = [(Value.POINTWISE_ADD, {"bdesc": tensors[n]}) for n in (4, 5) if n in tensors]
     stages += [(Value.POINTWISE_RELU_FWD, {})] * problem.relu
     between = problem.output._replace(offset=0, dtype="float32")
-    results = [_tensor(10 + i, between, problem.planar, virtual=True) for i in range(len(stages))]
+    results = [_tensor(10 + i, between, virtual=True) for i in range(len(stages))]
     results.append(output)
 
     named = dict(zip(names, (first, second, results[0]), strict=True))
@@ -160,10 +158,10 @@ def _convolution(window: ops.Window, inner: ops.Shape, outer: ops.Shape) -> Desc
     )
 
 
-def _tensor(number: int, view: View, planar: bool, virtual: bool = False) -> Descriptor:
+def _tensor(number: int, view: View, virtual: bool = False) -> Descriptor:
     shape = view.shape + (1,) * (4 - len(view.shape))
     # cuDNN reads the layout off the strides, even those of axes of size 1.
-    strides = dense_strides(shape, None if planar else channels_last(len(shape)))
+    strides = dense_strides(shape, channels_last(len(shape)))
     return Descriptor(
         "TENSOR",
         data_type=_TYPES[view.dtype],

@@ -21,10 +21,9 @@ class Arrange(Op):
 
 @dataclass(frozen=True)
 class LibraryConvolution(Op):
-    """`core` through cuDNN, on operands that are channels-last or, if `planar`, as in Caffe."""
+    """`core` through cuDNN, on operands that are dense and channels-last."""
 
     core: AnyConvolution
-    planar: bool
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from recaffe.backends.base import OutOfMemory
 from recaffe.backends.cuda import own_ops
-from recaffe.backends.cuda.calls import library_order
 from recaffe.backends.cuda.convolutions import Convolution, Method, Writer, methods
 from recaffe.backends.cuda.trials import FAILED, Result
 from recaffe.graph import functions as fn
@@ -86,10 +85,10 @@ class Selection:
         return compiler.tuner.choose(f"{problem} stable={stable}", candidates, measure)
 
     def _applies(self, problem: Convolution, method: Method) -> bool:
-        if "cudnn" not in method.name:
+        if method.name != "cudnn":
             return True
-        op = own_ops.LibraryConvolution(problem.op, method.name == "planar cudnn")
-        order = library_order(op, len(problem.x))
+        op = own_ops.LibraryConvolution(problem.op)
+        order = channels_last(len(problem.x))
         views = [View(None, 0, s, dense_strides(s, order), self._dtype) for s in problem.shapes]
         return self._compiler.libraries.supports(Step(op, views[:2], views[2:], ()))
 
