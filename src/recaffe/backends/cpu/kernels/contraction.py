@@ -37,9 +37,12 @@ class Rows(NamedTuple):
 
 
 def contraction_launch(
-    machine: Machine, a: Rows, panels: View, epilogue: Epilogue, name: str
+    machine: Machine, a: Rows, panels: View, epilogue: Epilogue, name: str, tasks: int = 0
 ) -> Launch:
-    """`panels` is (groups, panels, ..., width), and the epilogue's columns are its last axis."""
+    """`panels` is (groups, panels, ..., width), and the epilogue's columns are its last axis.
+
+    Given `tasks`, each has about that share of the rows, with all their columns.
+    """
     groups, panel_count, *_, width = panels.shape
     tile = tile_of(machine.target, width // machine.lanes)
     rows, columns = a.starts.size, epilogue.shape[-1] // groups
@@ -57,7 +60,9 @@ def contraction_launch(
     row_blocks = ceil_div(tiles, max(most_rows // tile.rows, 8))
     # Threads share out the larger operand, and each reads all of the smaller.
     by_panels = not rows_outer and columns > rows
-    if by_panels:
+    if tasks:
+        row_blocks, panel_blocks = min(max(tasks, row_blocks), tiles), 1
+    elif by_panels:
         panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
         if panel_blocks * row_blocks * groups < 2 * machine.threads:
             row_blocks = max(row_blocks, min(ceil_div(wanted, panel_blocks), ceil_div(tiles, 4)))
@@ -77,16 +82,12 @@ def contraction_launch(
         a.starts.dtype,
         row_counts=[rows],
         columns=columns,
-        depth=depth // len(chunks),
         a_step=a.step,
         panel_bytes=panels.strides[1] * 4,
         c_steps=c_steps,
         finish=finish_call(epilogue, tile.rows),
         rows_outer=rows_outer,
-        a_ahead=(
-            max((r.offset for r in a.runs), default=0),
-            ceil_div(tile.rows * pitch, depth or 1),
-        ),
+        a_ahead_step=ceil_div(tile.rows * pitch, a.runs[0].steps if a.runs else 1),
     )
     arguments = {
         "multiply": multiply,
@@ -166,4 +167,4 @@ def contraction_kernel(k: Builder) -> None:
         first_row = k.select((number + 1).equals(k.argument("chunk_count")), first, UNFINISHED)
         block_of_c = table, last - first, a, b, scratch, first_panel, last_panel
         column = group * k.argument("columns")
-        k.call(k.argument("multiply"), *block_of_c, *runs, number, first_row, column)
+        k.call(k.argument("multiply"), *block_of_c, *runs, number, first_row, column, 0)

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Sequence
 
 from recaffe.backends.cpu.kernels.contraction import Rows, Run, contraction_launch, split_run
 from recaffe.backends.cpu.kernels.finish import Epilogue
-from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch, ceil_div
+from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch, ceil_div, interleaved
 from recaffe.backends.cpu.kernels.outer import Factor, outer_launches
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.views import View
 
 _LONGEST_RUN = 1024
+_NARROW_PIXEL = 128
+_INTERLEAVED_ELEMENTS = 32 << 10
 
 
 def _pixels(x: View, size: Shape, stride: Shape) -> View:
@@ -74,6 +76,10 @@ def transposed_launches(
 ) -> list[Launch]:
     """Outputs that are a whole number of strides apart see the same taps: a convolution each."""
     size, launches = epilogue.shape[2:], []
+    # Narrow pixels of different phases share cache lines, so one task writes them all.
+    tasks, written = 0, epilogue.outputs[0]
+    if math.prod(window.stride) > 1 and written.shape[1] <= _NARROW_PIXEL:
+        tasks = max(machine.tasks_for(written.size), written.size // _INTERLEAVED_ELEMENTS)
     numbers = [math.prod(window.kernel[axis + 1 :]) for axis in range(len(size))]
     for phase in itertools.product(*map(range, map(min, window.stride, size))):
         axes = []
@@ -94,8 +100,10 @@ def transposed_launches(
 
         rows = _channel_rows(y, _pixels(y, counts, (1,) * len(size)), taps, panels)
         outputs = epilogue.viewed(sampled).by_pixel()
-        launches.append(contraction_launch(machine, rows, panels, outputs, _name("direct", y)))
-    return launches
+        launches.append(
+            contraction_launch(machine, rows, panels, outputs, _name("direct", y), tasks)
+        )
+    return [interleaved(launches)] if tasks else launches
 
 
 def weight_gradient_launches(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from recaffe.backends.cpu.codegen.builder import Builder
 from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.codegen.target import Target
 from recaffe.graph.views import View
@@ -57,3 +58,20 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return a + -a % multiple
+
+
+def interleaved(launches: Sequence[Launch]) -> Launch:
+    """Independent launches as one, whose task does that task of each."""
+    pairs = [item for launch in launches for item in (launch.call, launch.tasks)]
+    call = Call(Kernel(interleaving_kernel), {"pairs": pairs, "count": len(launches)})
+    tasks = max(launch.tasks for launch in launches)
+    return Launch(call, tasks, launches[0].name, max(each.scratch_bytes for each in launches))
+
+
+def interleaving_kernel(k: Builder) -> None:
+    task, scratch = k.parameters(2)
+    with (
+        k.loop(0, k.argument("count")) as index,
+        k.when(task < k.word(k.argument("pairs"), index * 2 + 1)),
+    ):
+        k.call(k.word(k.argument("pairs"), index * 2), task, scratch)

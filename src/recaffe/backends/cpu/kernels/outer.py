@@ -39,7 +39,7 @@ from recaffe.graph.scalar import COPY
 from recaffe.graph.views import View, merge_axes
 
 _BLOCK_ELEMENTS = 64 << 10
-_PACKED_BYTES = 384 << 10
+_PACKED_BYTES = 256 << 10
 _MOST_LINES = 256
 _PIXELS_AHEAD = 6
 
@@ -110,7 +110,6 @@ def outer_launches(
         dtype,
         row_counts={high - low for low, high in itertools.pairwise(cuts)},
         columns=columns,
-        depth=lines,
         a_step=lanes * 4,
         panel_bytes=panel_bytes,
         c_steps=c_steps,
@@ -150,7 +149,7 @@ def outer_launches(
         "places_start": places_start,
     }
     kernel = Kernel(outer_kernel, (tile.vectors, tile.rows, a.depth.dtype, b.depth.dtype, dtype))
-    scratch_bytes = places_start + (lines * per_word(dtype) + 2) * 16
+    scratch_bytes = places_start + (max(lines, line_bytes // 16) * per_word(dtype) + 4) * 16
     tasks = math.prod((parts, groups, row_blocks, panel_blocks))
     launches = [Launch(Call(kernel, arguments), tasks, name, scratch_bytes)]
     if partial:
@@ -221,12 +220,32 @@ def outer_kernel(
                     word = _words(k, b_type, [s + offset for s in sources[1]], is_whole, ahead[1])
                     k.store(word, target, vector * size)
 
+        # While these are multiplied, the next stretch is fetched, a column of cache lines a tile.
+        wishes, wish = places, k.variable(places + 8)
+        with walk.rows(k, k.argument("loops"), stop, k.min(stop + 1, last), starts) as following:
+            steps = [k.word(k.argument("loops"), 2 + index) for index in (0, 1)]
+
+            def wish_for(factor: int, offset: Value) -> None:
+                for half in range(pack):
+                    k.set_word(
+                        wish.get(), 0, following[factor] + offset + steps[factor] * lines * half
+                    )
+                    k.set_word(wish.get(), 1, steps[factor])
+                    wish.add(16)
+
+            with k.loop(first_strip, last_strip, 64 // (k.lanes * Access(a_type).size)) as strip:
+                wish_for(0, k.word(k.argument("strip_offsets"), strip))
+            span = vectors * k.lanes * Access(b_type).size
+            with k.loop(first_panel * span, last_panel * span, 64) as offset:
+                wish_for(1, offset)
+        k.set_word(wishes, 0, (wish.get() - wishes) // 16)
+
         for index, number in enumerate((k.integer(0), k.integer(0), lines)):
             k.set_word(run, index, number)
         place = (part * k.argument("groups") + group) * k.argument("rows") + first_row
         block = table, count, a, b, scratch, first_panel, last_panel, run, run + RUN_BYTES
         finishing = k.select(stop.equals(last), place, UNFINISHED)
-        k.call(k.argument("multiply"), *block, start - first, finishing, 0)
+        k.call(k.argument("multiply"), *block, start - first, finishing, 0, wishes)
 
 
 def _words(k: Builder, dtype: str, sources: list[Value], is_whole: Value, ahead: Value) -> Value:

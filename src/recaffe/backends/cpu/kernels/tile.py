@@ -57,16 +57,17 @@ def panel_vectors(target: Target, columns: int) -> int:
 
 
 def tile_kernel(k: Builder, rows: int, vectors: int, line_bytes: int, dtype: str) -> None:
-    table, a, b, c, runs, runs_end, accumulate, ahead, ahead_step = k.parameters(9)
+    """Each step prefetches one address: from `ahead`, plus word `ahead_word` of the run."""
+    table, a, b, c, runs, runs_end, accumulate, ahead, ahead_step, ahead_word = k.parameters(10)
     size = k.lanes * 4
     word = "float" if dtype == "float32" else "i32"
     zero = k.constant(k.vector("i32" if "int8" in dtype else "float"), 0)
     totals = [[Variable(zero) for _ in range(vectors)] for _ in range(rows)]
     starts = [k.word(table, row) for row in range(rows)]
-    wanted = Variable(ahead)
 
     with k.loop(runs, runs_end, RUN_BYTES) as run:
         offset, first = Variable(a + k.word(run, 0)), b + k.word(run, 1)
+        wanted = Variable(ahead + k.word(run, ahead_word))
         with k.loop(first, first + k.word(run, 2) * line_bytes, line_bytes) as line:
             columns = [k.load(k.vector(word), line, v * size) for v in range(vectors)]
             for start, row in zip(starts, totals, strict=True):
@@ -108,19 +109,17 @@ def multiply_call(
     *,
     row_counts: Iterable[int],
     columns: int,
-    depth: int,
     a_step: int,
     panel_bytes: int,
     c_steps: tuple[int, int, int],
     finish: Call | None = None,
     rows_outer: bool = False,
-    a_ahead: tuple[int, int] = (0, 0),
+    a_ahead_step: int = 0,
 ) -> Call:
     """A kernel for blocks with so many rows; others are rounded up to whole tiles.
 
     `c_steps` are the bytes between C's rows, its tiles of rows, and its panels. With `rows_outer`,
-    the next tile's rows are prefetched, from an offset and by a step a line: that is `a_ahead`.
-    Otherwise the next panel is.
+    the next tile's rows are prefetched, `a_ahead_step` bytes a line. Otherwise the next panel is.
     """
     panels = ceil_div(columns, tile.width)
     last_vectors = ceil_div(columns - (panels - 1) * tile.width, tile.lanes)
@@ -138,14 +137,12 @@ def multiply_call(
         "width": tile.width,
         "panels": panels,
         "columns": columns,
-        "depth": depth,
         "panel_bytes": panel_bytes,
         "c_step": c_steps[0],
         "c_tile_step": c_steps[1],
         "c_panel_step": c_steps[2],
         "finish": finish or 0,
-        "a_ahead": a_ahead[0],
-        "a_ahead_step": min(a_ahead[1], _CACHE_LINE),
+        "a_ahead_step": min(a_ahead_step, _CACHE_LINE),
     }
     return Call(Kernel(multiply_kernel, (rows_outer,)), arguments)
 
@@ -154,13 +151,17 @@ def multiply_kernel(k: Builder, rows_outer: bool) -> None:
     """`table` has each row's offset from `a`, and a tile of spare entries that can be read.
 
     `b` and `c` are at the first panel. `first_row` and `first_column` tell the finishing kernel
-    where the block's first row and the column of panel 0 belong.
+    where the block's first row and the column of panel 0 belong. `wishes`, unless it is 0, lists
+    what the first tiles prefetch instead: their number, then an address and a step for each.
     """
-    table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(12)
-    runs, runs_end, accumulate, first_row, first_column = rest
+    table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(13)
+    runs, runs_end, accumulate, first_row, first_column, wishes = rest
+    wish, wishes_left = k.variable(wishes + 8), k.variable(k.integer(0))
+    with k.when(wishes.differs(0)):
+        wishes_left.set(k.word(wishes, 0))
     height, width = k.argument("tile_rows"), k.argument("width")
     tiles = (count + height - 1) // height
-    share = k.min((width * 4 + tiles - 1) // tiles, _CACHE_LINE)
+    line_parts = (width * 4 + _CACHE_LINE - 1) // _CACHE_LINE
     ranges = [(k.integer(0), tiles), (first_panel, last_panel)][:: 1 if rows_outer else -1]
 
     with k.loop(*ranges[0]) as outer, k.loop(*ranges[1]) as inner:
@@ -170,16 +171,24 @@ def multiply_kernel(k: Builder, rows_outer: bool) -> None:
         lines = b + panels_in * k.argument("panel_bytes")
         place = c + tile * k.argument("c_tile_step") + panels_in * k.argument("c_panel_step")
         if rows_outer:
-            ahead = a + k.word(table, row + rows) + k.argument("a_ahead")
-            ahead_step = k.argument("a_ahead_step")
+            ahead, ahead_step = a + k.word(table, row + rows), k.argument("a_ahead_step")
         else:
-            following = lines + k.argument("panel_bytes") + k.word(runs, 1)
-            ahead, ahead_step = following + tile * share * k.argument("depth"), share
+            # Each of the first tiles fetches one cache line of every line.
+            is_early = tile < line_parts
+            ahead = k.select(
+                is_early, lines + k.argument("panel_bytes") + tile * _CACHE_LINE, lines
+            )
+            ahead_step = width * 4
+        wanted = [k.variable(ahead), k.variable(ahead_step)]
+        with k.when(wishes_left.get() > 0):
+            for index, variable in enumerate(wanted):
+                variable.set(k.word(wish.get(), index))
+            wish.add(16)
+            wishes_left.add(-1)
         variant = k.select((panel + 1).equals(k.argument("panels")), height, 0) + rows - 1
         kernel = k.word(k.argument("tiles"), variant)
-        k.call(
-            kernel, table + row * 8, a, lines, place, runs, runs_end, accumulate, ahead, ahead_step
-        )
+        prefetch = wanted[0].get(), wanted[1].get(), int(not rows_outer)
+        k.call(kernel, table + row * 8, a, lines, place, runs, runs_end, accumulate, *prefetch)
         with k.when(first_row.differs(UNFINISHED)):
             columns = k.min(k.argument("columns") - panel * width, width)
             where = first_row + row, rows, first_column + panel * width, columns

@@ -16,8 +16,14 @@ import numpy as np
 from recaffe.backends.cpu.codegen.access import Access, read
 from recaffe.backends.cpu.codegen.builder import Builder, Value
 
-# Besides 0 and infinity, each with its negative. Near-reciprocal pairs round least.
-_POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+# By the side of a tile, besides infinity: 0, any other lone point, then opposite pairs.
+# Near-reciprocal points round least.
+_POINTS = {
+    4: (0, 1, -1),
+    6: (0, 0.625, -0.625, 1.5, -1.5),
+    7: (0, 1, 0.5, -0.5, 1.75, -1.75),
+    8: (0, 0.5, -0.5, 1, -1, 2, -2),
+}
 SIDES = tuple(_POINTS)
 Matrix = list[list[float]]
 
@@ -37,7 +43,7 @@ class Transform(NamedTuple):
 
 @functools.cache
 def _matrices(outputs: int, taps: int) -> dict[str, Matrix]:
-    points = [0.0, *(sign * p for p in _POINTS[outputs + taps - 1] for sign in (1, -1))]
+    points = [float(point) for point in _POINTS[outputs + taps - 1]]
     others = [np.poly([q for q in points if q != p]) for p in points]
 
     def powers(count: int) -> Matrix:
@@ -64,18 +70,26 @@ def _combine(k: Builder, factors: Sequence[float], values: Sequence[Value]) -> V
 
 def _apply(k: Builder, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     """Opposite points give rows, or columns, that differ only in signs, and so share their work."""
+    lone = 1 + max(len(matrix), len(values)) % 2
     if len(matrix) >= len(values):
-        results = [_combine(k, matrix[0], values)]
-        for row in matrix[1:-1:2]:
-            even, odd = (_combine(k, row[parity::2], values[parity::2]) for parity in (0, 1))
-            results += [even + odd, even - odd]
+        results = [_combine(k, row, values) for row in matrix[:lone]]
+        for row, opposite in zip(matrix[lone:-1:2], matrix[lone + 1 :: 2], strict=True):
+            mean, half = (
+                _combine(
+                    k, [(a + sign * b) / 2 for a, b in zip(row, opposite, strict=True)], values
+                )
+                for sign in (1, -1)
+            )
+            results += [mean + half, mean - half]
         return [*results, _combine(k, matrix[-1], values)]
-    pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
-    halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
-    return [
-        _combine(k, [row[0], *row[1:-1:2], row[-1]], [values[0], *halves[number % 2], values[-1]])
-        for number, row in enumerate(matrix)
-    ]
+    pairs = list(zip(values[lone:-1:2], values[lone + 1 :: 2], strict=True))
+    terms = [*values[:lone], values[-1], *(a + b for a, b in pairs), *(a - b for a, b in pairs)]
+    results = []
+    for row in matrix:
+        factors = list(zip(row[lone:-1:2], row[lone + 1 :: 2], strict=True))
+        shared = [(a + sign * b) / 2 for sign in (1, -1) for a, b in factors]
+        results.append(_combine(k, [*row[:lone], row[-1], *shared], terms))
+    return results
 
 
 def spare_bytes(lanes: int) -> int:

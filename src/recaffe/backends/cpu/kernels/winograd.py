@@ -237,12 +237,12 @@ def _multiply_batch(
     b, c = b + first * k.argument("panel_bytes"), c + first * k.argument("c_panel_step")
     runs = k.argument("runs"), k.argument("runs") + k.argument("run_count") * RUN_BYTES
     block = k.argument("table"), rows, a, b, c, first, last
-    k.call(k.argument("multiply"), *block, *runs, k.argument("accumulate"), UNFINISHED, 0)
+    k.call(k.argument("multiply"), *block, *runs, k.argument("accumulate"), UNFINISHED, 0, 0)
 
 
 def _products_launch(machine: Machine, arguments: dict[str, Any], name: str) -> Launch:
     batches, panels = arguments["batch_count"], arguments["panels"]
-    work = arguments["rows"] * arguments["multiply"].arguments["depth"] * 2
+    work = arguments["rows"] * sum(arguments["runs"][2::3]) * 2
     tasks = min(machine.tasks_for(batches * panels * work), batches * panels)
     return Launch(Call(Kernel(products_kernel), arguments | {"tasks": tasks}), tasks, name)
 
@@ -364,7 +364,6 @@ def convolution_launches(
         "float32",
         row_counts=[tiling.tiles],
         columns=columns,
-        depth=tiling.layers * channels,
         a_step=4,
         panel_bytes=panel_bytes,
         c_steps=(c_row, c_row * tile.rows, tile.line_bytes),
@@ -447,12 +446,11 @@ def weight_gradient_launches(
         "float32",
         row_counts=[rows],
         columns=columns,
-        depth=stretch,
         a_step=lanes * 4,
         panel_bytes=panel_bytes,
         c_steps=(columns * 4, columns * 4 * tile.rows, tile.line_bytes),
         rows_outer=True,
-        a_ahead=(strip_bytes, lanes * 4),
+        a_ahead_step=lanes * 4,
     )
     table = [
         (z * layer_strips + channel // lanes) * strip_bytes + channel % lanes * 4
