@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("scans", type=Path, help="a folder of .mhd or NIfTI volumes")
     add("annotations", type=Path, help="a CSV in the form of LUNA16's annotations.csv")
     add("out", type=Path)
-    add("--iterations", type=int, default=300, help="default: %(default)s")
+    add("--iterations", type=int, default=100, help="default: %(default)s")
     add("--batch", type=int, default=8, help="default: %(default)s")
     add("--crop", type=int, default=32, help="millimetres, a multiple of 16 (default: %(default)s)")
     add("--width", type=int, default=8, help="the first layer's channels (default: %(default)s)")

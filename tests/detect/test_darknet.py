@@ -19,8 +19,9 @@ MODELS = {
         route layers=0
         reorg stride=2
         route layers=-1,-3
-        {HEAD.format("linear")}region anchors=3,4,5,2 num=2 classes=3 coords=4 softmax=1 thresh=.2""",
-    "v3": f"""{STEM}convolutional batch_normalize=1 filters=8 size=3 stride=2 pad=1 groups=2 activation=relu
+        {HEAD.format("linear")}region anchors=3,4,5,2 num=2 classes=3 softmax=1 thresh=.2""",
+    "v3": f"""{STEM}\
+        convolutional batch_normalize=1 filters=8 size=3 stride=2 pad=1 groups=2 activation=relu
         convolutional filters=8 size=1 activation=swish
         shortcut from=-2 activation=leaky
         {HEAD.format("linear")}{YOLO}

@@ -1,6 +1,7 @@
 """`recaffe detect` and `Detector`."""
 
 import json
+import struct
 import threading
 
 import av
@@ -151,6 +152,29 @@ def test_a_video_goes_on_past_an_unreadable_frame(finder, tmp_path):
     assert boxes_by_label(records[3])[0][0] == 192 and "frame 2 cannot be read" in result.warnings
 
 
+def test_a_phones_sideways_video_is_turned_upright(finder, tmp_path):
+    path = tmp_path / "phone.mp4"
+    write_video(path, [np.rot90(scene())] * 2)
+    # The track's matrix, which follows the film's, changed to a quarter turn clockwise.
+    upright, turned = (
+        struct.pack(">9i", a, b, 0, -b, a, 0, 0, 0, 1 << 30)
+        for a, b in ((1 << 16, 0), (0, 1 << 16))
+    )
+    before, _, after = path.read_bytes().rpartition(upright)
+    path.write_bytes(before + turned + after)
+    assert boxes_by_label(detect(*finder, path)[0][0]) == {0: [64, 0, 128, 32], 1: BLUE}
+
+
+def test_a_truncated_video_gives_what_it_has_and_says_so(finder, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 99, (12, 65, 63, 3), np.uint8)
+    path = write_video(tmp_path / "cut.avi", noise)
+    with av.open(str(path)) as container:
+        end = list(container.demux())[8].pos
+    path.write_bytes(path.read_bytes()[: end - 8])
+    records, result = detect(*finder, path)
+    assert len(records) == 8 and "gave 8 of the 12 frames" in result.warnings
+
+
 def test_the_next_frame_is_read_while_the_caller_works(finder, tmp_path):
     second_read = threading.Event()
 
@@ -194,7 +218,7 @@ def test_mistakes_are_named_and_leave_nothing(finder, picture, monkeypatch, argu
 
 
 def test_models_that_give_no_boxes_are_explained(corpus, nano):
-    with pytest.raises(UsageError, match="Give anchors: those of the .cfg"):
+    with pytest.raises(UsageError, match=r"Give anchors: those of the \.cfg"):
         Detector(*nano.caffe)
     with pytest.raises(UsageError, match=r"\[3, 2, 2, 3\] priors a cell, so anchors must be 10"):
         Detector(*RFB.files(corpus), anchors=[10, 16])

@@ -44,6 +44,15 @@ def test_a_photograph_is_resized_to_the_last_bit(nano):
     np.testing.assert_array_equal(actual, expected, strict=True)
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 0, 2)])
+def test_an_images_layout_in_memory_does_not_matter(order):
+    image = np.random.default_rng(0).integers(0, 256, (9, 40, 3), np.uint8)
+    moved = np.flip(np.flip(image).transpose(order).copy().transpose(np.argsort(order)))
+    np.testing.assert_array_equal(
+        dnn.blobFromImage(moved, 1, (37, 11)), cv2.dnn.blobFromImage(image, 1, (37, 11))
+    )
+
+
 def test_suppression_keeps_what_opencv_keeps():
     random = np.random.default_rng(0)
     for trial in range(200):
@@ -76,17 +85,19 @@ def test_every_layers_result_is_opencvs_though_later_ones_work_in_place(device, 
     ours, theirs = (module.readNet(*map(str, files)) for module in (dnn, cv2.dnn))
     buffered = dnn.readNetFromCaffe(*(np.fromfile(path, np.uint8) for path in files[::-1]))
     names = theirs.getLayerNames()
-    # Otherwise OpenCV gives a convolution's result after the activation that it has fused.
-    theirs.enableFusion(False)
+
+    def forward(net, blob, *wanted):
+        # Each time, since OpenCV would scale its input again in a second forward.
+        net.setInput(blob, "data", 1 / 128, (120, 125, 130))
+        return net.forward(*wanted)
+
     for size in ((20, 31), (12, 12)):
         blob = np.random.default_rng(0).uniform(0, 255, (2, 3, *size)).astype(np.float32)
-        for net in (ours, buffered, theirs):
-            net.setInput(blob, "data", 1 / 128, (120, 125, 130))
-        first = ours.forward("conv1")
-        assert_close(buffered.forward(), theirs.forward())
-        for actual, expected in zip(ours.forward(names), theirs.forward(names), strict=True):
+        assert_close(forward(ours, blob, "conv1"), forward(theirs, blob, "conv1"))
+        assert_close(forward(buffered, blob), forward(theirs, blob))
+        results = (forward(net, blob, names) for net in (ours, theirs))
+        for actual, expected in zip(*results, strict=True):
             assert_close(actual, expected)
-        assert_close(first, theirs.forward("conv1"))
     assert ours.getLayer(ours.getLayerId(names[-1])).type == "Softmax"
 
 

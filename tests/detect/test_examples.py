@@ -61,7 +61,7 @@ def test_nodules_are_found_in_unseen_generated_volumes(tmp_path):
 @pytest.mark.parametrize("suffix", [".mhd", ".nii.gz"])
 def test_a_point_of_the_world_is_found_again_after_resampling(lung, tmp_path, suffix):
     units = np.full((9, 20, 30), -1000, np.int16)
-    units[3, 5, 8] = 600
+    units[3, 5, 7:10] = 500, 600, 500
     image = sitk.GetImageFromArray(units)
     image.SetSpacing((0.5, 1, 2.5))
     image.SetOrigin((10.5, -20, 100.5))

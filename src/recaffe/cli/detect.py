@@ -23,7 +23,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from recaffe.cli import devices
 from recaffe.cli.flags import Parser, comma_list
-from recaffe.cli.model_files import quieten
 from recaffe.detection import Detections, Detector, Frame, draw
 from recaffe.detection.frames import Footage, is_image, open_footage
 from recaffe.errors import DataError, UsageError
@@ -32,6 +31,7 @@ from recaffe.formats.images import Pixels, encode
 
 log = logging.getLogger(__name__)
 
+QUIET = True
 _DETECTOR_FLAGS = "names confidence nms mean scale rgb size letterbox anchors precision"
 
 
@@ -71,7 +71,6 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    quieten(flags)
     _check_targets(flags)
     footage = open_footage(flags.input)
     settings = {name: getattr(flags, name) for name in _DETECTOR_FLAGS.split()}

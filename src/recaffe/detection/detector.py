@@ -30,6 +30,7 @@ from recaffe.net.net import Net
 logger = logging.getLogger(__name__)
 
 _SSD_MEAN = 104.0, 117.0, 123.0
+_LUMINANCE = np.array([[0.114], [0.587], [0.299]], np.float32)
 # Darknet fills a letterbox's bars with mid grey.
 _BAR = 127.5
 _OUTPUT_SETTINGS = (
@@ -73,7 +74,8 @@ class Detector:
     ) -> None:
         self._confidence, self._nms = confidence, 0.45 if nms is None else nms
         check_fractions(confidence=confidence, nms=self._nms)
-        settings = {"device": device, "options": Options(precision), "onlookers": False}
+        options = Options(precision)
+        settings: dict[str, Any] = {"device": device, "options": options, "onlookers": False}
         self._readout: Readout
         if is_darknet := Path(model).suffix.lower() == ".cfg":
             darknet = read_darknet(model)
@@ -146,7 +148,7 @@ class Detector:
         image = np.broadcast_to(image, (*image.shape[:2], 3))
         data = np.empty(self._input.shape, np.float32)
         if data.shape[1] == 1:
-            image = np.rint(image @ np.float32([[0.114], [0.587], [0.299]])).astype(np.uint8)
+            image = np.rint(image @ _LUMINANCE).astype(np.uint8)
         top, left, height, width = where = place(image.shape[:2], data.shape[2:], self._letterbox)
         if self._letterbox:
             data[0] = (_BAR - np.reshape(self._mean, (-1, 1, 1))) * self._scale

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.backends.cpu.codegen.access import first_lanes, gather, write_raw
 from recaffe.backends.cpu.codegen.builder import Builder, Value
 from recaffe.detection.native import routine
 
 # OpenCV's weights have 11 bits.
 _ONE = 2048
+_MOST_LANES = 16
 
 
 class Placement(NamedTuple):
@@ -56,9 +58,13 @@ def taps(
 
 
 @functools.lru_cache(maxsize=64)
-def _table(source: int, stride: int, count: int, sampling: Sampling) -> NDArray[np.int64]:
+def _table(source: int, step: int, count: int, sampling: Sampling, packed: bool) -> NDArray[Any]:
+    """Rows of the two inputs' offsets, their weights, and the bits to drop from their words."""
     sources, weights = taps(source, count, sampling)
-    return np.hstack([sources * stride, np.rint(weights * _ONE).astype(np.int64)])
+    # A pixel's word takes in the byte before it, or the first's the byte after: none is outside.
+    early = (sources > 0) * packed
+    rows = np.hstack([sources * step - early, np.rint(weights * _ONE).astype(np.int64), 8 * early])
+    return np.pad(rows.T, ((0, 0), (0, _MOST_LANES))).copy(order="C")
 
 
 def resample(
@@ -78,45 +84,49 @@ def resample(
     if image.dtype != np.uint8:
         for axis, (count, along) in enumerate([(height, down), (width, across)]):
             sources, weights = taps(image.shape[axis], count, along)
-            shaped = weights.T.reshape(2, count, *(1,) * (2 - axis))
-            image = sum(image.take(sources[:, tap], axis) * shaped[tap] for tap in (0, 1))  # type: ignore[assignment]
+            first, second = weights.T.reshape(2, count, *(1,) * (2 - axis))
+            image = (
+                image.take(sources[:, 0], axis) * first + image.take(sources[:, 1], axis) * second
+            )
         target[...] = ((image - affine[0]) * affine[1]).transpose(2, 0, 1)
         return
-    rows = _table(image.shape[0], image.strides[0], height, down)
-    columns = _table(image.shape[1], image.strides[1], width, across)
+    row_step, column_step, channel_step = image.strides
+    packed = channels == column_step == 3 and abs(channel_step) == 1 and image.shape[1] > 1
+    rows = _table(image.shape[0], row_step, height, down, False)
+    columns = _table(image.shape[1], column_step, width, across, packed)
     addresses = [array.ctypes.data for array in (image, target, rows, columns, affine)]
-    steps = image.strides[2], *target.strides[:2]
-    routine(_resample_bytes, 10, channels)(*addresses, height, width, *steps)
+    run = routine(_resample_bytes, 10, channels, channel_step if packed else 0)
+    run(*addresses, height, width, channel_step, *target.strides[:2])
 
 
-def _resample_bytes(
-    k: Builder,
-    image: Value,
-    target: Value,
-    rows: Value,
-    columns: Value,
-    affine: Value,
-    height: Value,
-    width: Value,
-    channel_step: Value,
-    plane_step: Value,
-    row_step: Value,
-    channels: int,
-) -> None:
-    numbers = [k.load("float", affine, 4 * index) for index in range(2 * channels)]
-    with k.loop(0, height) as y:
-        above, below, upper, lower = (k.word(rows, y * 4 + index) for index in range(4))
-        lines = [(image + above, upper), (image + below, lower)]
-        written = target + y * row_step
-        with k.loop(0, width) as x:
-            left, right, first, second = (k.word(columns, x * 4 + index) for index in range(4))
-            for channel in range(channels):
-                total = k.integer(2)
-                for line, weight in lines:
-                    a, b = (
-                        k.load("i8", line + channel_step * channel, side).cast("zext", "i64")
-                        for side in (left, right)
-                    )
-                    total = total + (((a * first + b * second) >> 4) * weight >> 16)
-                value = (total >> 2).cast("sitofp", "float") - numbers[channel]
-                k.store(value * numbers[channels + channel], written + plane_step * channel, x * 4)
+def _resample_bytes(k: Builder, *arguments: Any) -> None:
+    """`packing` is 1 or -1 where a pixel's three bytes lie together, in order or reversed."""
+    image, target, rows, columns, affine, height, width, *steps, channels, packing = arguments
+    channel_step, plane_step, row_step = steps
+    numbers = [k.splat(k.load("float", affine, 4 * index)) for index in range(2 * channels)]
+
+    def pixels(line: Value, offsets: Value, dropped: Value) -> list[Value]:
+        if not packing:
+            planes = [line + channel_step * channel for channel in range(channels)]
+            return [gather(k, "uint8", at, offsets, None).cast("fptosi", "i32") for at in planes]
+        words = gather(k, "float32", line + (packing - 1), offsets, None).cast("bitcast", "i32")
+        return [(words >> dropped >> 8 * byte) & 255 for byte in range(3)][::packing]
+
+    with k.loop(0, height) as y, k.loop(0, width, k.lanes) as x:
+        down = [k.word(rows, (height + _MOST_LANES) * part + y) for part in range(4)]
+        places = [(width + _MOST_LANES) * part + x for part in range(6)]
+        left, right, *others = (k.load(k.vector("i64"), columns, place * 8) for place in places)
+        first, second, *dropped = (values.cast("trunc", "i32") for values in others)
+        totals = [k.constant(k.vector("i32"), 2)] * channels
+        for offset, weight in zip(down[:2], down[2:], strict=True):
+            a, b = (
+                pixels(image + offset, left, dropped[0]),
+                pixels(image + offset, right, dropped[1]),
+            )
+            share = k.splat(weight.cast("trunc", "i32"))
+            for c in range(channels):
+                totals[c] += ((a[c] * first + b[c] * second) >> 4) * share >> 16
+        for c, total in enumerate(totals):
+            values = ((total >> 2).cast("sitofp", "float") - numbers[c]) * numbers[channels + c]
+            address = target + plane_step * c + y * row_step + x * 4
+            write_raw(k, values, address, first_lanes(k, width - x))

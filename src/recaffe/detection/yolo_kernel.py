@@ -73,9 +73,9 @@ def decode(k: Builder, *arguments: Any) -> None:
     for index, head in enumerate(heads):
         k.set_word(addresses, index, head)
     count = Variable(k.integer(0))
-    with k.loop(0, len(heads) * anchors) as index:
-        plane = _fields(k, PLANE, plan + SETTINGS.itemsize + index * PLANE.itemsize)
-        start = k.word(addresses, index // anchors) + plane["offset"]
+    with k.loop(0, len(heads) * anchors) as number:
+        plane = _fields(k, PLANE, plan + SETTINGS.itemsize + number * PLANE.itemsize)
+        start = k.word(addresses, number // anchors) + plane["offset"]
         _scan(k, settings, plane, start, dtype, found, count, capacity)
     for fits in k.either(count.get() <= capacity):
         outcome = _suppress(k, settings, found, count, results) if fits else -count.get()

@@ -23,7 +23,8 @@ class Candidates(NamedTuple):
 
 def sigmoid(x: Floats) -> Floats:
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-x))
+        chances: Floats = 1 / (1 + np.exp(-x))
+    return chances
 
 
 def corners(boxes: Floats) -> Floats:
