@@ -112,8 +112,10 @@ def _ending_on_failure(rank: int, end_job: Callable[[], object]) -> Iterator[Non
     try:
         yield
     except BaseException as error:
-        known = isinstance(error, RecaffeError)
-        print(f"Rank {rank}: {error if known else traceback.format_exc()}", file=sys.stderr)
+        cause = error if isinstance(error, RecaffeError) else traceback.format_exc()
+        cause = "interrupted." if isinstance(error, KeyboardInterrupt) else cause
+        # In one write, so that the ranks' messages do not mingle.
+        sys.stderr.write(f"Rank {rank}: {cause}\n")
         sys.stderr.flush()
         end_job()
         raise

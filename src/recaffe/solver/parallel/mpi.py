@@ -26,6 +26,7 @@ _SIZE_VARIABLES = (
     "SLURM_STEP_NUM_TASKS",
 )
 _SPIN_SECONDS, _NAP_SECONDS = 0.002, 0.0002
+_LAST_WORDS_SECONDS = 1
 # In elements: small enough that converting a piece stays in the cache.
 _BF16_PIECE = 1 << 18
 
@@ -94,7 +95,9 @@ class MpiTeam(Team):
             backend.upload(*self._staged.pop())
 
     def abort(self) -> None:
-        """End every rank now, wherever it is waiting."""
+        """End every rank, wherever it is waiting."""
+        # An abort can overtake our last words on their way through the launcher.
+        time.sleep(_LAST_WORDS_SECONDS)
         self._world.Abort(1)
 
     def _average(self, array: NDArray[np.float32], bf16: bool) -> None:
