@@ -240,3 +240,21 @@ def test_dense_labels_move_with_their_images(device):
     assert labels.shape == (8, 1, 30, 50)
     assert len(np.unique(labels, axis=0)) > 4
     assert_close(images[:, :1], labels * 102, 0)
+
+
+def test_a_mean_image_is_cropped_with_the_image(device):
+    convert(*DETECTION)
+    mean = np.arange(3 * 40 * 80, dtype=np.float32).reshape(3, 40, 80)
+    blob = pb.BlobProto(shape={"dim": mean.shape}, data=mean.ravel())
+    Path("mean").write_bytes(blob.SerializeToString())
+    images, _ = layer('mean_file: "mean" crop_size: 20', phase=pb.TEST).forward()
+    expected = cv2.imread("my photo.png").transpose(2, 0, 1) - mean
+    assert_close(images[0], expected[:, 10:30, 30:50], 0)
+
+
+def test_coordinates_may_be_fractions_of_a_fixed_size():
+    convert(*DETECTION)
+    resize = "height: 20 width: 20 resize_mode: FIT_SMALL_SIZE height_scale: 10 width_scale: 5"
+    images, labels = layer(f"resize_param {{ {resize} }}").forward()
+    assert images.shape == (1, 3, 20, 40)
+    assert_close(labels[0, 0, 0, 3:7], [2, 0.5, 4.4, 1.5], 1e-6)

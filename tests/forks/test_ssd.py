@@ -67,7 +67,9 @@ def test_detections_are_opencvs(device, priors, settings, boxes, background):
     random = np.random.default_rng(0)
     offsets = random.normal(0, 0.05 if "in_target" in settings else 0.5, (2, 320 * boxes))
     bottoms = [offsets, random.random((2, 320)), priors]
-    expected = detections(run_in_opencv("DetectionOutput", settings, bottoms))
+    # OpenCV wants no variances where it will not use them.
+    theirs = [*bottoms[:2], priors[:, :1] if "in_target" in settings else priors]
+    expected = detections(run_in_opencv("DetectionOutput", settings, theirs))
     assert len(expected) > 30
     assert_close(run_layer("DetectionOutput", settings, bottoms)[0, 0], expected, 1e-5)
 
