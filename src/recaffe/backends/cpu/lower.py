@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from recaffe.backends.cpu import ops as cpu
-from recaffe.backends.cpu.kernels import direct, winograd
+from recaffe.backends.cpu.kernels import direct, winograd, winograd_gradient
 from recaffe.backends.cpu.kernels.copy import copy_launch, map_launches, zero_launch
 from recaffe.backends.cpu.kernels.elementwise import random_launch
 from recaffe.backends.cpu.kernels.finish import Epilogue
@@ -54,7 +54,9 @@ def lower(machine: Machine, step: Step) -> list[Launch]:
         case cpu.WinogradWeightGradient():
             x, y = inputs
             settings = op.window, op.groups, op.outputs
-            return winograd.weight_gradient_launches(machine, *settings, x, y, outputs[0], scratch)
+            return winograd_gradient.weight_gradient_launches(
+                machine, *settings, x, y, outputs[0], scratch
+            )
         case cpu.DepthwiseWeightGradient():
             x, y = inputs
             return depthwise_gradient_launches(machine, op.window, x, y, outputs[0], scratch)

@@ -17,6 +17,7 @@ from recaffe.graph.views import View, merge_axes
 # What a task reuses should stay in the second-level cache.
 _REUSED_BYTES = 288 << 10
 _MOST_ROWS_A_TASK = 1024
+_ROWS_A_READING = 64
 
 
 class Run(NamedTuple):
@@ -58,8 +59,9 @@ def contraction_launch(
     cycles = groups * rows * panel_count * tile.vectors * (depth // 2 + 4)
     wanted = ceil_div(machine.tasks_for(cycles), groups)
     row_blocks = ceil_div(tiles, max(most_rows // tile.rows, 8))
-    # Threads share out the larger operand, and each reads all of the smaller.
-    by_panels = not rows_outer and columns > rows
+    # A thread that keeps its rows from layer to layer finds them in its own cache. But it reads
+    # all the weights, and with few rows that takes longer than the arithmetic.
+    by_panels = not rows_outer and columns > rows and rows < _ROWS_A_READING * machine.threads
     if tasks:
         row_blocks, panel_blocks = min(max(tasks, row_blocks), tiles), 1
     elif by_panels:
@@ -67,7 +69,7 @@ def contraction_launch(
         if panel_blocks * row_blocks * groups < 2 * machine.threads:
             row_blocks = max(row_blocks, min(ceil_div(wanted, panel_blocks), ceil_div(tiles, 4)))
     else:
-        shared = min(wanted, max(tiles // (2 if rows_outer else 8), 1))
+        shared = min(wanted, tiles // 2) if rows_outer else min(wanted // panel_count, tiles // 8)
         row_blocks = min(round_up(max(row_blocks, shared), min(wanted, machine.threads)), tiles)
         panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
     block_rows = ceil_div(tiles, row_blocks) * tile.rows

@@ -129,6 +129,21 @@ class _Slots:
 
         return visit_all
 
+    def coming(self, lines: list[_Slot], x: Value) -> list[Value]:
+        """The pixels that the group below this one will be the first to read."""
+        if self.plan is None or len(self.plan.spans) < 2:
+            return []
+        (_, down, _), (_, across, _) = self.plan.spans[-2:]
+        below, beside = (self.k.argument(f"source_step{len(self.plan.spans) - n}") for n in (2, 1))
+        if self.transposed:
+            first = lines[0].source + below + x // across * beside
+            return [first + beside * n for n in range(self.plan.group // across)]
+        first = lines[-1].source + x * across * beside
+        places = itertools.product(
+            range(1, min(down, 2) + 1), range(self.plan.group * min(across, 2))
+        )
+        return [first + below * row + beside * column for row, column in places]
+
     def _rolled(self, slot: _Slot, axis: int, positions: Sequence[Value], visit: _Visit) -> None:
         if axis == len(positions):
             return visit(slot.tap, {0: self._resolved(slot)})
@@ -162,8 +177,10 @@ def window_kernel(
         with k.loop(0, k.argument("partial_bytes"), k.lanes * 4) as at:
             k.store(start, partial, at)
 
-    def channels(visit_taps: Callable[[_Visit], None], owns: list[Value], target: Value) -> None:
-        """`owns` are the group's pixels in `other`."""
+    def channels(
+        visit_taps: Callable[[_Visit], None], owns: list[Value], target: Value, coming: list[Value]
+    ) -> None:
+        """`owns` are the group's pixels in `other`. `coming` are pixels to prefetch."""
 
         def body(at: Value, mask: Value | None) -> None:
             totals = [k.variable(start) for _ in owns]
@@ -202,6 +219,8 @@ def window_kernel(
                     k.store(correlation, place)
 
             visit_taps(visit)
+            for place in coming:
+                k.prefetch(place, at * source.size)
             for pixel, own in enumerate(owns):
                 if kind != "correlate":
                     k.store(totals[pixel].get(), target + row_bytes * pixel, at * 4)
@@ -235,7 +254,8 @@ def window_kernel(
                 owns = [
                     k.select(x + n < width, own + (x + n) * step, nowhere) for n in range(group)
                 ]
-                channels(slots.taps(lines, [*positions, x]), owns, buffer + (x - first) * row_bytes)
+                target = buffer + (x - first) * row_bytes
+                channels(slots.taps(lines, [*positions, x]), owns, target, slots.coming(lines, x))
             if kind != "correlate":
                 where = line * width + first, pixels, 0, k.argument("channels")
                 k.call(k.argument("finish"), buffer, row_bytes, *where)
