@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from recaffe import backends
+from recaffe.net import seeds
 from tests.support.commands import run
 
 
@@ -22,6 +23,7 @@ def test_lenet_reaches_caffes_accuracy(oracle, corpus, fashion_mnist, workdir, m
         files = (fashion_mnist / f"{prefix}-{x}-ubyte.gz" for x in ("images-idx3", "labels-idx1"))
         run("convert_mnist_data", *files, f"examples/mnist/mnist_{split}_lmdb", "--backend=lmdb")
 
+    seeds.set_seed(1)  # The solver has none.
     trained = run("caffe", "train", "--solver=examples/mnist/lenet_solver.prototxt")
     if not backends.gpu_names():
         (notice,) = trained.warnings.splitlines()

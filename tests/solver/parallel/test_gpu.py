@@ -42,6 +42,7 @@ def test_pycaffes_nccl_with_one_rank_trains_as_a_plain_solver(monkeypatch, bf16,
     team = caffe.NCCL(joined, caffe.NCCL.new_uid(), bf16=bf16)
     team.bcast()
     joined.add_callback(team)
+    joined.net.after_backward(team)
     assert len(team._trainer.buckets) > 1
     plain.step(20)
     joined.step(20)

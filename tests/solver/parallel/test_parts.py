@@ -77,6 +77,21 @@ def test_a_bucket_leaves_complete_while_backward_goes_on(workdir, device, monkey
     assert_close(sum(np.abs(array).sum() for array in sent.values()), norms[0], 1e-5)
 
 
+def test_callbacks_see_the_average_only_after_the_exchange(workdir, device):
+    class Cancelling(Alone):
+        def average(self, backend, bucket, bf16, last):
+            backend.upload(bucket, np.zeros(bucket.shape, np.float32))
+
+    def look():
+        seen.append(bool(solver.optimizer.weights[0].diff.any()))
+
+    t.small_project()
+    solver, seen = Solver(t.write_solver()), []
+    solver.on_gradients_ready += [look, ParallelTrainer(solver, Cancelling()).exchange, look]
+    solver.step(2)
+    assert seen == [True, False] * 2
+
+
 def test_without_layer_wise_reduce_there_is_one_bucket(workdir, monkeypatch):
     monkeypatch.setattr(buckets, "SMALLEST_BUCKET", 1)
     t.small_project(tied())
