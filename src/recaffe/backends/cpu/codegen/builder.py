@@ -264,9 +264,11 @@ class Builder:
     def set_word(self, table: Value, index: Operand, value: Operand) -> None:
         self.store(self.integer(value), table, index * 8)
 
-    def prefetch(self, address: Value, offset: Operand = 0, nearest: bool = True) -> None:
+    def prefetch(
+        self, address: Value, offset: Operand = 0, nearest: bool = True, to_write: bool = False
+    ) -> None:
         """Into the first cache level, or else the second."""
-        flags = [self.constant("i32", flag) for flag in (0, 3 if nearest else 2, 1)]
+        flags = [self.constant("i32", flag) for flag in (to_write, 3 if nearest else 2, 1)]
         self.intrinsic("prefetch.p0", "void", self.pointer(address, offset), *flags)
 
     def stack(self, size: int) -> Value:

@@ -99,8 +99,15 @@ def contraction_launch(
         "b_group_step": panels.strides[0] * 4,
         "panel_bytes": panels.strides[1] * 4,
         "loops": walk.loop_table(loops, [a.starts]),
+        # Even with no runs, prefetching looks at the first.
         "chunks": [
-            [len(runs), *[n for r in runs for n in (r.offset, r.line * tile.line_bytes, r.steps)]]
+            [
+                len(runs),
+                *[n for r in runs for n in (r.offset, r.line * tile.line_bytes, r.steps)],
+                0,
+                0,
+                0,
+            ]
             for runs in chunks
         ],
         "chunk_count": len(chunks),

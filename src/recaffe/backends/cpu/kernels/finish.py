@@ -97,7 +97,7 @@ def finish_kernel(
                 write(k, kind, value, address, step, mask)
             for index, (kind, address, _) in enumerate(places):
                 if streams[index] and kind.mode == "dense":
-                    k.prefetch(address, k.argument(f"ahead{index}"), nearest=False)
+                    k.prefetch(address, k.argument(f"ahead{index}"), False, index >= count)
 
         walk.vectors(k, k.integer(0), columns, body)
         line.add(source_step)

@@ -161,7 +161,7 @@ def multiply_kernel(k: Builder, rows_outer: bool) -> None:
         wishes_left.set(k.word(wishes, 0))
     height, width = k.argument("tile_rows"), k.argument("width")
     tiles = (count + height - 1) // height
-    line_parts = (width * 4 + _CACHE_LINE - 1) // _CACHE_LINE
+    share = k.min((width * 4 + tiles - 1) // tiles, _CACHE_LINE)
     ranges = [(k.integer(0), tiles), (first_panel, last_panel)][:: 1 if rows_outer else -1]
 
     with k.loop(*ranges[0]) as outer, k.loop(*ranges[1]) as inner:
@@ -173,12 +173,9 @@ def multiply_kernel(k: Builder, rows_outer: bool) -> None:
         if rows_outer:
             ahead, ahead_step = a + k.word(table, row + rows), k.argument("a_ahead_step")
         else:
-            # Each of the first tiles fetches one cache line of every line.
-            is_early = tile < line_parts
-            ahead = k.select(
-                is_early, lines + k.argument("panel_bytes") + tile * _CACHE_LINE, lines
-            )
-            ahead_step = width * 4
+            # Each tile fetches its share of every run.
+            ahead = lines + k.argument("panel_bytes") + tile * share * k.word(runs, 2)
+            ahead_step = share
         wanted = [k.variable(ahead), k.variable(ahead_step)]
         with k.when(wishes_left.get() > 0):
             for index, variable in enumerate(wanted):

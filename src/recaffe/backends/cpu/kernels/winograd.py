@@ -114,7 +114,11 @@ def convolution_launches(
     weight_bytes = weights.size * 4
     least = 2 if weight_bytes < 1 << 19 else 4 if weight_bytes < 12 << 20 else 10
     block = min(max(_PRIVATE_BYTES // (tile_bytes * tile.rows), least), 16)
-    is_fused = row_tiles >= least * machine.threads * (1 if weight_bytes < 1 << 19 else 2)
+    # Fused, every thread reads all the weights. In stages, the planes pass between cores instead.
+    own_tiles = row_tiles / machine.threads
+    is_fused = own_tiles >= least or (
+        own_tiles >= 1 and weight_bytes <= tiling.tiles * tile_bytes * 2
+    )
     tasks = min(round_up(ceil_div(row_tiles, block), machine.threads), row_tiles)
     rows = (ceil_div(row_tiles, tasks) if is_fused else row_tiles) * tile.rows
     a, c = Planes(apart(rows * a_row), a_row), Planes(apart(rows * c_row), c_row)
