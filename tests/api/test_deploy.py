@@ -105,6 +105,22 @@ def test_each_kind_of_ending(tmp_path, ending, expected):
     assert wiring(deployed(write(tmp_path, *START, ending))) == KEPT + expected
 
 
+def test_constants_are_not_taken_for_inputs(tmp_path):
+    ones = "dummy_data_param { shape { dim: 3 } data_filler { value: 1 } }"
+    ending = layer("Bias", "sum", "f ones") + layer("EuclideanLoss", "loss", "sum target")
+    net = deployed(write(tmp_path, layer("DummyData", "ones", "", None, ones), *START, ending))
+    assert wiring(net) == [("DummyData", "", "ones"), *KEPT, ("Bias", "f ones", "sum")]
+    assert net.layer[0].dummy_data_param.data_filler[0].value == 1
+
+
+def test_data_and_a_loss_that_only_training_has_count(tmp_path):
+    only = " include { phase: TRAIN }"
+    data = layer("Data", "d", "", "data label", 'data_param { source: "gone" }' + only)
+    loss = layer("SoftmaxWithLoss", "loss", "f label", None, only)
+    net = deployed(write(tmp_path, data, fc("f", "data"), loss), "--shape=4")
+    assert wiring(net) == [*KEPT, ("Softmax", "f", "prob")]
+
+
 def test_a_deploy_definition_stays_as_it_is(tmp_path):
     path = write(tmp_path, *START, layer("SoftmaxWithLoss", "loss", "f label"))
     run("recaffe", "deploy", path, tmp_path / "once")

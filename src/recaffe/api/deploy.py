@@ -29,28 +29,35 @@ _ACTIVATIONS = {
 def layers_for_testing(
     definition: Message, level: int | None = None, stages: Sequence[str] = ()
 ) -> list[Message]:
-    """Copies of the TEST phase's layers, or of the TRAIN phase's if only that has data."""
+    """Copies of the TEST phase's layers, with the TRAIN phase's data and losses if it has none."""
     state = copy.deepcopy(definition.state)
     state.level = state.level if level is None else level
     state.stage.extend(stages)
     state.phase = pb.TEST
     layers = select_layers(definition.layer, state)
-    if not any(map(is_source, layers)):
-        state.phase = pb.TRAIN
-        layers = [*filter(is_source, select_layers(definition.layer, state)), *layers]
+    state.phase = pb.TRAIN
+    training = select_layers(definition.layer, state)
+    if not sources(layers):
+        layers = [*sources(training), *layers]
+    types, made = [layer.type for layer in layers], {top for layer in layers for top in layer.top}
+    if not any(kind in ("Input", "DetectionOutput") or "Loss" in kind for kind in types):
+        layers += [t for t in training if "Loss" in t.type and made.issuperset(t.bottom[:1])]
     return copy.deepcopy(layers)
 
 
-def is_source(layer: Message) -> bool:
-    return not layer.bottom and layer.type != "Parameter"
+def sources(layers: Sequence[Message]) -> list[Message]:
+    """The layers that bring data in. Beside a real one, DummyData and Python make constants."""
+    starts = [layer for layer in layers if not layer.bottom]
+    stand_ins = [layer for layer in starts if layer.type in ("DummyData", "Python")]
+    real = [s for s in starts if s.type.endswith(("Input", "Data")) and s not in stand_ins]
+    return real or stand_ins
 
 
 def is_for_training(definition: Message) -> bool:
     """Whether it reads its own data, or wants labels."""
-    return any(
-        layer.type not in ("Input", "DummyData") if is_source(layer) else "Loss" in layer.type
-        for layer in layers_for_testing(definition)
-    )
+    layers = layers_for_testing(definition)
+    has_loss = any("Loss" in layer.type for layer in layers)
+    return has_loss or any(layer.type != "Input" for layer in sources(layers))
 
 
 def deploy_definition(
@@ -64,12 +71,13 @@ def deploy_definition(
 ) -> Message:
     """`shape` is that of one item of the first input, which is otherwise read from the data."""
     layers = layers_for_testing(definition, level, stages)
+    feeds = sources(layers)
     with errors_at(origin):
         judges = [layer for layer in layers if _is_judge(layer, origin)]
         body = [layer for layer in layers if not any(layer is judge for judge in judges)]
         wanted = [name for judge in _main(judges) for name in _predictions(judge, body)]
         kept = _needed(body, [*wanted, *_other_outputs(layers, body, wanted)])
-        if all(map(is_source, kept)):
+        if all(layer in feeds for layer in kept):
             raise DefinitionError("no layer is left once the data and the losses are removed")
 
     used = {name for layer in kept for name in layer.bottom}
@@ -77,11 +85,12 @@ def deploy_definition(
     is_timed = any(layer.type in ("LSTM", "RNN") for layer in kept)
     deploy = pb.NetParameter(name=definition.name or None)
     for layer in kept:
-        if not is_source(layer) or (layer.type == "DummyData" and deploy.layer):
+        if layer not in feeds:
             deploy.layer.append(_without_training_settings(layer))
             continue
         tops = [name for name in layer.top if name in used]
-        given = {tops[0]: (batch, *shape)} if shape and not deploy.layer else {}
+        given = {tops[0]: (batch, *shape)} if shape else {}
+        shape = None
         shapes = given if len(given) == len(tops) else _shapes(layer, tops, origin) | given
         entry = deploy.layer.add(name=layer.name, type="Input", top=tops)
         for sizes in map(shapes.__getitem__, tops):
@@ -92,7 +101,7 @@ def deploy_definition(
 def _is_judge(layer: Message, origin: str) -> bool:
     if layer.type in _JUDGES or "Loss" in layer.type:
         return True
-    if is_source(layer):
+    if not layer.bottom:
         return False
     with errors_at(f"layer {layer.name!r}"):
         kind = class_of(layer, Path(origin).parent)
@@ -145,15 +154,16 @@ def _other_outputs(
 ) -> list[str]:
     """The tops that nothing reads, but for those computed from labels."""
     used = {name for layer in _needed(body, wanted) for name in layer.bottom}
+    feeds = sources(layers)
     known: set[str] = set()
     for layer in body:
-        if is_source(layer):
+        if layer in feeds:
             known.update(used.intersection(layer.top) if wanted else layer.top)
         elif known.issuperset(layer.bottom):
             known.update(layer.top)
     unread: set[str] = set()
     for layer in layers:
-        unread = unread.difference(layer.bottom).union(() if is_source(layer) else layer.top)
+        unread = unread.difference(layer.bottom).union(() if layer in feeds else layer.top)
     return sorted(known & unread)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from recaffe.api.deploy import deploy_definition, is_for_training, is_source, layers_for_testing
+from recaffe.api.deploy import deploy_definition, is_for_training, layers_for_testing, sources
 from recaffe.api.preprocessing import Preprocessing
 from recaffe.backends.base import Options
 from recaffe.data.threads import map_on_threads
@@ -133,4 +133,4 @@ class Model:
 
 def image_source(layers: Sequence[Message]) -> Message:
     """The first data layer, or a stand-in that `Preprocessing` will refuse."""
-    return next(filter(is_source, layers), pb.LayerParameter())
+    return next(iter(sources(layers)), pb.LayerParameter())
