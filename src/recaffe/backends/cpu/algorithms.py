@@ -12,7 +12,8 @@ from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import ITEM_SIZES
 
 # Costs are in vector multiply-adds. These were fitted to `python -m benchmarks.kernels`.
-_VECTOR_FROM_MEMORY = 24
+_VECTOR_FROM_MEMORY = 20
+_VECTOR_PREFETCHED = 13
 _VECTOR_FROM_CACHE = 6
 _CACHED_BYTES = 3 << 20
 _INPUT_TRANSFORM = 9
@@ -110,7 +111,7 @@ def _cost(machine: Machine, problem: Problem, outputs: int) -> float:
         products, rest = shape[0] * math.prod(shape[2:]) * (weights + vectors * _TILE_OVERHEAD), 0
     if problem.stable:
         # Reading the weights overlaps the products, though never wholly.
-        return rest + math.hypot(products, weights * _VECTOR_FROM_MEMORY)
+        return rest + math.hypot(products, weights * _VECTOR_PREFETCHED)
     is_cached = weights * problem.groups * machine.lanes * 4 <= _CACHED_BYTES
     return (
         rest + products + 2 * weights * (_VECTOR_FROM_CACHE if is_cached else _VECTOR_FROM_MEMORY)

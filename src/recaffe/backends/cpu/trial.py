@@ -19,7 +19,7 @@ from recaffe.graph.tensor import Function, Graph
 Trial = tuple[float, NDArray[Any]]
 _RUNS = 3
 # In a net, the other layers push a layer's weights out of the caches.
-_EVICTING_BYTES = 48 << 20
+EVICTING_BYTES = 48 << 20
 
 
 def time_convolution(
@@ -56,7 +56,7 @@ def time_convolution(
     waker = compiler.compile(prune(Function(sources[:1], graph.nodes, [total])), views[:1])
 
     (result,) = program.run(views)
-    evicting, times = np.zeros(_EVICTING_BYTES, np.uint8), []
+    evicting, times = np.zeros(EVICTING_BYTES, np.uint8), []
     for _ in range(_RUNS):
         evicting += 1
         # The net's previous layer would have left the threads awake.
