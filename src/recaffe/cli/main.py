@@ -35,6 +35,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "deploy": (OWN, "write the deploy definition of a training definition"),
     "classify": (OWN, "classify images, prepared as in training"),
     "quantize": (OWN, "measure the ranges that int8 needs"),
+    "tune": (OWN, "find the fastest kernels for a net on a device"),
     "summary": (OWN, "list a net's shapes, costs and mistakes"),
     "view": (OWN, "write an interactive page of a net"),
     "optimize": (OWN, "fold and trim a trained net into a plainer Caffe model"),
@@ -55,6 +56,10 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "upgrade_net_proto_text": (TOOL, "rewrite an old net definition in the current form"),
     "upgrade_solver_proto_text": (TOOL, "rewrite an old solver definition in the current form"),
 }
+
+_FOOTER = """The actions also run as `caffe train` and so on, and the tools under their own names.
+To start, try `recaffe demo`."""
+_CAFFE_FOOTER = "`recaffe --help` lists the other commands."
 
 # Caffe has one set of flags for all its actions, and scripts pass some that an action ignores.
 _ACTION_FLAGS = (
@@ -121,7 +126,8 @@ def _overview(program: str, names: Sequence[str]) -> str:
     for kind in (ACTION, TOOL, OWN):
         rows = [f"  {n:{width}}  {COMMANDS[n][1]}" for n in names if COMMANDS[n][0] == kind]
         lines += ["", f"{kind}:", *rows] if rows else []
-    return "\n".join([*lines, "", f"`{program} COMMAND --help` describes one."])
+    lines += ["", f"`{program} COMMAND --help` describes one. Flags take one dash or two."]
+    return "\n".join([*lines, _CAFFE_FOOTER if program == "caffe" else _FOOTER])
 
 
 def _run(title: str, name: str, arguments: Sequence[str]) -> int:

@@ -1,6 +1,7 @@
 """The flags that say which net to build."""
 
 import argparse
+import dataclasses
 
 from recaffe.cli import devices
 from recaffe.cli.flags import Parser, comma_list
@@ -8,8 +9,14 @@ from recaffe.net.net import Net
 
 
 def add_state_flags(parser: Parser) -> None:
-    parser.add_argument("--level", type=int, help="the net's level")
-    parser.add_argument("--stage", type=comma_list, default="", metavar="A,B", help="its stages")
+    parser.add_argument("--level", type=int, help="for the layers' min_level and max_level rules")
+    parser.add_argument(
+        "--stage",
+        type=comma_list,
+        default="",
+        metavar="A,B",
+        help="for their stage and not_stage rules",
+    )
 
 
 def add_flags(parser: Parser) -> None:
@@ -21,8 +28,9 @@ def add_flags(parser: Parser) -> None:
     )
 
 
-def build(flags: argparse.Namespace, phase: int) -> Net:
-    device, options = devices.one_device(flags), devices.options(flags)
+def build(flags: argparse.Namespace, phase: int, *, tune: bool = False) -> Net:
+    device = devices.one_device(flags)
+    options = dataclasses.replace(devices.options(flags), tune=tune)
     return Net(
         flags.model,
         phase,

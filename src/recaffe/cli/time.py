@@ -1,4 +1,7 @@
-"""Time a net's passes, its layers, and the kernels into which they were fused."""
+"""Time a net's passes, its layers, and the kernels into which they were fused.
+
+With -gpu it first tunes them, as `recaffe tune` does.
+"""
 
 import argparse
 import logging
@@ -27,7 +30,8 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    net, count = models.build(flags, getattr(pb, flags.phase)), flags.iterations
+    net = models.build(flags, getattr(pb, flags.phase), tune=bool(flags.gpu))
+    count = flags.iterations
     log.info("Performing Forward")
     net.forward()
     log.info("Initial loss: %g", net.loss())

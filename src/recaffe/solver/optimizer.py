@@ -14,6 +14,7 @@ from recaffe.net.blob import Blob
 from recaffe.net.cell import Cell
 from recaffe.net.net import Net
 from recaffe.net.trace import Trace
+from recaffe.solver.loss_scale import LossScale
 from recaffe.solver.rules import RULES
 
 logger = logging.getLogger(__name__)
@@ -32,8 +33,10 @@ class Optimizer:
         }
         self._rate, self._norm = Cell(net.backend), Cell(net.backend)
         self._sent_rate: float | None = None
-        # Clipping needs every gradient before any weight can move.
-        self.fusable: bool = settings.clip_gradients < 0
+        self.loss_scale = LossScale(net) if net.options.precision == "fp16" else None
+        self._clips: bool = settings.clip_gradients >= 0
+        # Both need every gradient before any weight can move.
+        self.fusable = not (self._clips or self.loss_scale)
 
     @property
     def history(self) -> list[tuple[Blob, Cell]]:
@@ -50,7 +53,7 @@ class Optimizer:
     def log_clipping(self) -> None:
         """Say whether the last update clipped. Waits, if it could have."""
         limit = self._settings.clip_gradients
-        if not self.fusable and (norm := float(self._norm.peek(()))) > limit:
+        if self._clips and (norm := float(self._norm.peek(()))) > limit:
             logger.info(
                 "Gradient clipping: scaling down gradients (L2 norm %g > %g) by scale factor %g",
                 *(norm, limit, limit / norm),
@@ -61,6 +64,8 @@ class Optimizer:
     ) -> None:
         settings = self._settings
         present = [gradient for _, gradient in gradients if gradient is not None]
+        if self.loss_scale:
+            healthy = healthy * self.loss_scale.trace(trace, present)
         factor = self._clipping(trace, present) / settings.iter_size
         for blob, gradient in gradients:
             _, lr_mult, decay_mult = self._learnables[blob]
@@ -86,7 +91,7 @@ class Optimizer:
                 trace.updates[blob.diff_cell] = step
 
     def _clipping(self, trace: Trace, gradients: Sequence[Tensor]) -> Operand:
-        if self.fusable or not gradients:
+        if not (self._clips and gradients):
             return 1.0
         first, *others = ((g * g).sum().reshape(()) for g in gradients)
         norm, limit = fn.sqrt(sum(others, first)), self._settings.clip_gradients

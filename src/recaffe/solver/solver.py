@@ -255,6 +255,8 @@ class Solver:
         net.runner.debug_info = self.settings.debug_info and display.is_due(iteration)
         try:
             loss = self.trainer.train(self.on_gradients_ready, measured)
+            if measured and self.optimizer.loss_scale:
+                self.optimizer.loss_scale.report()
         except DivergenceError as error:
             raise self._explained(error) from None
         if measured:
@@ -295,6 +297,8 @@ class Solver:
             "nets": [positions.position(net) for net in (self.net, *self.test_nets)],
             "losses": self._display.window(self.iteration),
         }
+        if self.optimizer.loss_scale:
+            extra["loss_scale"] = self.optimizer.loss_scale.state()
         return SolverState(self.iteration, "", self._schedule.drops, history, extra)
 
     def _adopt(self, state: SolverState) -> None:
@@ -302,6 +306,8 @@ class Solver:
         nets = zip((self.net, *self.test_nets), state.extra.get("nets", ()), strict=False)
         for net, position in nets:
             positions.seek(net, position, self.rank)
+        if self.optimizer.loss_scale and "loss_scale" in state.extra:
+            self.optimizer.loss_scale.restore(state.extra["loss_scale"])
         self._display.resume(state.extra.get("losses", ()))
         for array, (blob, cell) in zip(state.history, self.optimizer.history, strict=True):
             cell.assign(array.reshape(blob.shape))

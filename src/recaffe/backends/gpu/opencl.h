@@ -17,12 +17,12 @@ typedef ulong wide_t;
 // This driver sends vload_half of a private value through memory.
 FUNCTION float from_float16(ushort bits) {
     float x;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    __asm__("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
     return x;
 }
 FUNCTION ushort to_float16(float x) {
     ushort bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    __asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
 }
 #elif defined(cl_khr_fp16)

@@ -4,36 +4,48 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
+from recaffe.backends import cuda
 from recaffe.backends.base import Backend
 from recaffe.errors import DeviceError
 
+_INSTALL = 'OpenCL devices need PyOpenCL: pip install "recaffe[opencl]"'
+
+
+def device_indices() -> range:
+    if not find_spec("pyopencl"):
+        return range(0)
+    from recaffe.backends.opencl import discovery
+
+    return range(len(discovery.devices()))
+
 
 def gpu_indices() -> list[int]:
-    """Those of `device_indices` that are not CPUs, and that CUDA does not offer as well."""
-    if not find_spec("pyopencl"):
+    """The GPUs that CUDA does not offer, so that no card has two of Caffe's numbers."""
+    if not device_indices():
         return []
+    from recaffe.backends.opencl import discovery, hardware
+
+    return [
+        index
+        for index, device in enumerate(discovery.devices())
+        if discovery.is_gpu(device)
+        and not (device.vendor_id == hardware.NVIDIA and cuda.gpu_indices())
+    ]
+
+
+def obstacles() -> list[str]:
+    """Why there may be fewer devices than the machine has, and what to do."""
+    if not find_spec("pyopencl"):
+        return [_INSTALL]
     from recaffe.backends.opencl import discovery
 
-    return [index for index, device in enumerate(discovery.devices()) if discovery.is_gpu(device)]
-
-
-def device_indices() -> list[int]:
-    """Raises an error that says what to do, if there are none."""
-    _require_pyopencl()
-    from recaffe.backends.opencl import discovery
-
-    discovery.find(0)
-    return list(range(len(discovery.devices())))
+    return discovery.obstacles()
 
 
 def open_device(index: int) -> Backend:
-    _require_pyopencl()
+    if not find_spec("pyopencl"):
+        raise DeviceError(_INSTALL)
     from recaffe.backends.opencl import discovery
     from recaffe.backends.opencl.backend import OpenClBackend
 
     return OpenClBackend(f"opencl:{index}", discovery.find(index))
-
-
-def _require_pyopencl() -> None:
-    if not find_spec("pyopencl"):
-        raise DeviceError('OpenCL devices need PyOpenCL: pip install "recaffe[opencl]"')

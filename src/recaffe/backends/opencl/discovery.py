@@ -46,23 +46,28 @@ def find(index: int) -> cl.Device:
     found = devices()
     if index < len(found):
         return found[index]
-    if found:
-        known = ", ".join(f"opencl:{n} ({device.name.strip()})" for n, device in enumerate(found))
-        raise DeviceError(f"there is no opencl:{index}; this machine has {known}")
-    if advice := unregistered_drivers():
-        raise DeviceError(f"no OpenCL device was found. {' '.join(advice)}")
-    if names := [platform.name for platform in _platforms()]:
-        raise DeviceError(
-            f"the OpenCL driver ({', '.join(names)}) sees no device. Check that this user may open "
-            "the GPU (on Linux, the groups render and video), and that a container was given it."
-        )
+    known = ", ".join(f"opencl:{n} ({device.name.strip()})" for n, device in enumerate(found))
     raise DeviceError(
-        "no OpenCL driver is installed. Install your GPU's: on Debian and Ubuntu, "
-        "intel-opencl-icd, mesa-opencl-icd or nvidia-opencl-icd. pocl-opencl-icd runs on the CPU."
+        " ".join([f"there is no opencl:{index}; this machine has {known or 'none'}.", *obstacles()])
     )
 
 
-def unregistered_drivers() -> list[str]:
+def obstacles() -> list[str]:
+    advice = _unregistered_drivers()
+    if advice or devices():
+        return advice
+    if names := [platform.name for platform in _platforms()]:
+        return [
+            f"The OpenCL driver ({', '.join(names)}) sees no device. Check that this user may open "
+            "the GPU (on Linux, the groups render and video), and that a container was given it."
+        ]
+    return [
+        "No OpenCL driver is installed. Install your GPU's: on Debian and Ubuntu, "
+        "intel-opencl-icd, mesa-opencl-icd or nvidia-opencl-icd. pocl-opencl-icd runs on the CPU."
+    ]
+
+
+def _unregistered_drivers() -> list[str]:
     """What to do about each driver that is on the disk, but that the loader does not offer."""
     offered = " ".join(platform.name for platform in _platforms())
     own = [glob.escape(p) for p in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if p]

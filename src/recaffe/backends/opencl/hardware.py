@@ -10,7 +10,7 @@ import pyopencl as cl
 Engine = Literal["float", "half", "tensor"]
 
 _LARGEST_GROUP = 256
-_INTEL, _NVIDIA = 0x8086, 0x10DE
+_INTEL, NVIDIA = 0x8086, 0x10DE
 # Intel counts execution units, of which about this many share a work-group's local memory.
 _INTEL_UNITS_TOGETHER = 8
 
@@ -27,7 +27,7 @@ class Hardware(NamedTuple):
 
     @classmethod
     def of(cls, device: cl.Device) -> Hardware:
-        is_cpu, is_nvidia = bool(device.type & cl.device_type.CPU), device.vendor_id == _NVIDIA
+        is_cpu, is_nvidia = bool(device.type & cl.device_type.CPU), device.vendor_id == NVIDIA
         extensions = device.extensions.split()
         is_nvidia = is_nvidia and "cl_nv_device_attribute_query" in extensions
         engine: Engine = "half" if "cl_khr_fp16" in extensions and not is_cpu else "float"

@@ -8,8 +8,8 @@ import weakref
 
 import pyopencl as cl
 
-from recaffe.backends.opencl.failures import LESS_MEMORY, explained
-from recaffe.errors import DeviceError
+from recaffe.backends.base import OutOfMemory
+from recaffe.backends.opencl.failures import explained
 
 _serials = itertools.count()
 
@@ -33,10 +33,12 @@ class Allocator:
         if self.used + size > self.total:
             gc.collect()
         if self.used + size > self.total:
-            raise DeviceError(
+            raise OutOfMemory(
                 f"{self._name} is out of memory: {size / 2**20:,.0f} MiB more were needed, with "
                 f"{self.used / 2**20:,.0f} of its {self.total / 2**20:,.0f} MiB in use. "
-                f"{LESS_MEMORY}"
+                "The precision fp16 needs less",
+                self.used + size,
+                self.total,
             )
         with explained(self._name):
             memory = DeviceMemory(cl.Buffer(self._context, self._flags, max(size, 1)), size)

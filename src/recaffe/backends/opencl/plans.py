@@ -14,7 +14,7 @@ from recaffe.backends.gpu.kernel import ceil_div
 from recaffe.backends.opencl.hardware import Engine, Hardware
 from recaffe.backends.opencl.kernels.gemm import Tile
 
-_TILES: dict[Engine, list[Tile]] = {
+TILES: dict[Engine, list[Tile]] = {
     "float": [
         Tile(128, 128, 8, 8, 16),
         Tile(128, 128, 8, 8, 8),
@@ -85,7 +85,7 @@ class Product(NamedTuple):
 def tiles(hardware: Hardware, engine: Engine) -> list[Tile]:
     return [
         tile
-        for tile in _TILES[engine]
+        for tile in TILES[engine]
         if tile.threads <= hardware.group_size and tile.local_bytes(engine) <= hardware.local_bytes
     ]
 

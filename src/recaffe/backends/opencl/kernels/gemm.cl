@@ -131,7 +131,7 @@ for (index_t next = begin + STEP; next < end + STEP; next += STEP, side ^= 1) {
         }
         EACH(pair, OWN_ROWS / 2) EACH(j, OWN_COLUMNS / 2) {
             const uint i = 2 * pair, at = j / 4 * 8 + j % 4;
-            asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+            __asm__("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                 : "+f"(sums[i][at]), "+f"(sums[i][at + 4]),
                   "+f"(sums[i + 1][at]), "+f"(sums[i + 1][at + 4])
