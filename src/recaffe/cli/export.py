@@ -15,6 +15,8 @@ from recaffe.errors import UsageError
 from recaffe.formats.atomic import atomic_file
 from recaffe.inspection.wording import printable
 
+QUIET = True
+
 
 def add_flags(parser: Parser) -> None:
     model_files.add_flags(parser, trained=True)

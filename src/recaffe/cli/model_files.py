@@ -1,10 +1,8 @@
-"""The arguments and habits of the commands that take `MODEL WEIGHTS` and run no solver."""
+"""The arguments of the commands that take `MODEL WEIGHTS` and run no solver."""
 
 import argparse
-import logging
 import os
 
-from recaffe import glog
 from recaffe.cli import models
 from recaffe.cli.flags import Parser
 from recaffe.errors import UsageError
@@ -50,14 +48,7 @@ def _named_shape(text: str) -> tuple[str, Shape]:
     return name, tuple(map(int, words))
 
 
-def quieten(flags: argparse.Namespace) -> None:
-    """Caffe's account of setting up each layer would bury what these commands have to say."""
-    if flags.minloglevel is None:
-        glog.LOGGER.setLevel(max(glog.LOGGER.level, logging.WARNING))
-
-
 def survey(flags: argparse.Namespace) -> Survey:
-    quieten(flags)
     found = Survey(
         flags.model,
         flags.weights,
@@ -71,7 +62,6 @@ def survey(flags: argparse.Namespace) -> Survey:
 
 
 def trained_net(flags: argparse.Namespace) -> Net:
-    quieten(flags)
     definition, read_weights = read_model(flags.model)
     resize_inputs(definition.layer, dict(flags.shape or ()), flags.model)
     net = Net(definition, pb.TEST, flags.level, flags.stage, device="reference", origin=flags.model)

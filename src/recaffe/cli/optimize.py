@@ -1,7 +1,8 @@
 """Write a plainer Caffe model that gives the same outputs, for Caffe and the tools that read it.
 
 BatchNorm, Scale and Bias are folded into the weights before them. Dropout, layers that no output
-needs and forks' hints are removed. recaffe does all this by itself as it runs, so gains nothing.
+needs and forks' hints are removed.
+A Darknet model becomes a Caffe one. recaffe does not need this: it folds as it runs.
 
   recaffe optimize deploy.prototxt net.caffemodel
   recaffe optimize deploy.prototxt net.caffemodel features --outputs pool5
@@ -20,6 +21,8 @@ from recaffe.formats.prototxt import to_text
 from recaffe.formats.weights import write_weights
 
 log = logging.getLogger(__name__)
+
+QUIET = True
 
 
 def add_flags(parser: Parser) -> None:

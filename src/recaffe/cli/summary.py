@@ -17,6 +17,7 @@ from recaffe.inspection.mistakes import check_solver
 from recaffe.inspection.survey import Entry
 from recaffe.inspection.wording import bytes_text, count_text, printable, shape_text, totals
 
+QUIET = True
 _HEADINGS = ("Layer", "Type", "Output", "Parameters", "Multiply-adds", "Memory")
 _WORDY_COLUMNS = 3
 

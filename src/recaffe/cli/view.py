@@ -20,6 +20,8 @@ from recaffe.inspection.survey import Survey
 from recaffe.net.loading import load_layers
 from recaffe.net.net import Net
 
+QUIET = True
+
 
 def add_flags(parser: Parser) -> None:
     model_files.add_flags(parser, trained=False)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from recaffe import backends
-from recaffe.errors import FileError
+from recaffe.errors import FileError, RecaffeError
 from recaffe.formats.files import PathLike
 from recaffe.formats.schema import Message, pb
 from recaffe.graph.cost import flops
@@ -133,17 +133,19 @@ class Survey:
                 self.entries[index].shapes = [top.shape for top in self.sites[-1].tops]
 
     def _add(self, layer: Message, index: int | None) -> Message | None:
-        """Returns what stands in for the layer, if its files are missing."""
+        """Returns what stands in for the layer, if it is a source that fails."""
         try:
             self._builder.add_all([layer])
-        except FileError as error:
-            if layer.bottom or not layer.top:
+        except RecaffeError as error:
+            if layer.bottom or not layer.top or layer.type == "Input":
                 raise
+            # The data may well be on another machine.
+            report = self.problems.warn if isinstance(error, FileError) else self.problems.fail
+            cause = str(error).removesuffix(".")
             if not (shapes := likely_shapes(layer)):
-                self.problems.warn(f"{error} To go on without it, give --shape N,C,H,W.", index)
+                report(f"{cause}. To go on without it, give --shape N,C,H,W.", index)
                 return None
-            guess = f"Going on with {shapes[0]}; --shape gives another."
-            self.problems.warn(f"{error} {guess}", index)
+            report(f"{cause}. Going on with {shapes[0]}; --shape gives another.", index)
             for name in layer.top:
                 self._builder.blobs.pop(name, None)
             stand_in = as_input(layer, shapes)

@@ -22,7 +22,8 @@ from recaffe.layers.detection.output import DetectionOutput, FasterRcnnDetection
 from recaffe.layers.detection.proposals import Proposal, SimplerNMS
 from recaffe.layers.detection.yolo import YoloDetectionOutput, Yolov3DetectionOutput
 
-Values, Shapes = Sequence[Value], Sequence[Shape]
+Values = Sequence[Value]
+Shapes = Sequence[Shape]
 _LOWEST = float(np.finfo(np.float32).min)
 _NO_LIMIT = np.iinfo(np.int32).max
 
@@ -69,7 +70,7 @@ def faster_rcnn(g: Builder, layer: FasterRcnnDetectionOutput, bottoms: Values, _
 
 def proposal(g: Builder, layer: Proposal, bottoms: Values, shapes: Shapes) -> Values:
     settings, count = layer.read_settings(), len(layer._anchors)
-    y, x = np.indices(shapes[0][2:], np.float32) * settings.feat_stride
+    y, x = np.indices(shapes[0][2:]) * settings.feat_stride
     anchors = (np.stack([x, y, x, y], -1)[:, :, None] + layer._anchors).reshape(1, -1, 4)
     scores = g.Transpose(bottoms[0].slice(1, count, 2 * count), perm=[0, 2, 3, 1]).reshape(1, -1)
     offsets = g.Transpose(bottoms[1], perm=[0, 2, 3, 1]).reshape(1, -1, 4)
@@ -116,7 +117,7 @@ def yolo(
     threshold = float(np.nextafter(np.float32(settings.nms_threshold), np.float32(0)))
     kept = _survivors(g, corners, passed, threshold)
     if layer.gives_corners:
-        table = g.Concat(table.slice(2, 0, 2) + np.float32([1, 0]), corners, axis=2)
+        table = g.Concat(table.slice(2, 0, 2) + [1.0, 0.0], corners, axis=2)
     return [_detection_blob(g, table, kept, layer.marks_nothing)]
 
 
@@ -134,13 +135,13 @@ def _yolo_head(
         doubt = g.ReduceMean(g.Sigmoid(g.Gather(cells, [1, 3, 5, 7], axis=3)), axes=[3])
         objectness = objectness * g.Sub(1.0, doubt)
     offsets, growth = _halves(g.Gather(cells, list(range(0, numbers, numbers // 4)), axis=3))
-    grid = np.float32([width, height])
-    places = np.indices((height, width), np.float32)[::-1].reshape(2, -1).T[:, None]
+    grid = np.array([width, height], np.float32)
+    places = np.indices((height, width)).astype(np.float32)[::-1].reshape(2, -1).T[:, None]
     parts = (
         g.ArgMax(classes, axis=3).cast(FLOAT),
         g.ReduceMax(classes, axes=[3]) * objectness,
         (g.Sigmoid(offsets) + places) / grid,
-        g.Exp(growth) * (np.float32(head.anchors) / (grid * stride)),
+        g.Exp(growth) * (np.array(head.anchors) / (grid * stride)),
     )
     return g.Concat(*parts, axis=3).reshape(0, height * width * len(head.anchors), 6)
 
@@ -167,7 +168,7 @@ def _by_class(
     passed = g.Flatten(g.Greater(best, least), axis=2)
     grouped = g.Reshape(boxes, g.Concat(g.Shape(passed), [4], axis=0))
     kept = _survivors(g, grouped, passed, settings.nms_param.nms_threshold)
-    labels = g.Expand(np.float32(classes)[:, None], g.Shape(best))
+    labels = g.Expand(np.array(classes, np.float32)[:, None], g.Shape(best))
     table = g.Concat(labels.reshape(0, -1, 1), best.reshape(0, -1, 1), boxes, axis=2)
     return table, g.Reshape(kept, g.Shape(table).slice(0, 0, 2))
 

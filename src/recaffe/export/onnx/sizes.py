@@ -61,7 +61,8 @@ class Sizes:
         for array in seen:
             if not np.array_equal(array, first + step * np.indices(array.shape, sparse=True)[axis]):
                 raise Unsteady
-        return self.positions(shape[axis], axis, len(shape)).cast(FLOAT) * step + first
+        positions = self.positions(shape[axis], axis, len(shape)).cast(FLOAT)
+        return self._g.Add(positions * step, first)
 
     def _whole(self, line: Any) -> Value:
         terms = [self.free[n] if s == 1 else self.free[n] * int(s) for n, s in line.slopes]
