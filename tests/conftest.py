@@ -1,6 +1,7 @@
 """Fixtures for the references that a checkout may lack: real Caffe, real models, real data."""
 
 import os
+import sys
 
 import pytest
 
@@ -30,6 +31,9 @@ def device(request, monkeypatch):
     """The name of each device in turn, which is also the default while the test runs."""
     devices.open_or_skip(request.param, request.config)
     monkeypatch.setenv("RECAFFE_DEVICE", request.param)
+    # An earlier test's set_mode_cpu would keep this one off a GPU.
+    if process := sys.modules.get("caffe._process"):
+        monkeypatch.setattr(process._Modes, "mode", process._Mode())
     return request.param
 
 

@@ -119,6 +119,9 @@ class Emulator:
 
 
 class _Cublas:
+    # Some of the real one's kernels have np.fmax instead, which drops NaN.
+    maximum = np.maximum
+
     def launch(self, step, problem, tensor_cores, rank):
         a, b, output, residual, bias, _ = problem
         lines = [leading_stride(view) for view in (a, b, output, residual or output)]
@@ -126,7 +129,7 @@ class _Cublas:
             raise Unsupported
         assert a.dtype == b.dtype and output.dtype in (a.dtype, "float32")
         assert {view.dtype for view in (residual, bias) if view} <= {output.dtype}
-        return _call("cuBLAS", np.matmul, *problem)
+        return _call("cuBLAS", np.matmul, self.maximum, *problem)
 
 
 class _Cudnn:
@@ -144,10 +147,10 @@ class _Cudnn:
             ops.ConvolutionWeightGradient: windows.weight_gradient,
         }[type(op)]
         settings = {"window": op.window, "groups": op.groups, "shape": output.shape}
-        return _call("cuDNN", functools.partial(function, **settings), *problem[1:])
+        return _call("cuDNN", functools.partial(function, **settings), np.maximum, *problem[1:])
 
 
-def _call(label, function, first, second, output, residual, bias, relu):
+def _call(label, function, maximum, first, second, output, residual, bias, relu):
     def start(address, stream):
         def read(view):
             array = _elements(view, address(view))
@@ -159,7 +162,7 @@ def _call(label, function, first, second, output, residual, bias, relu):
         with np.errstate(all="ignore"):
             addends = map(read, filter(None, (residual, bias)))
             result = sum(addends, function(read(first), read(second)))
-        result = (np.maximum(result, 0) if relu else result).astype(np.float32)
+        result = (maximum(result, 0) if relu else result).astype(np.float32)
         if output.dtype == "bfloat16":
             result = (result.view(np.uint32) + 0x8000) >> 16
         _elements(output, address(output))[...] = result

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from recaffe.backends.base import Options
-from recaffe.backends.cuda import convolutions, selection
+from recaffe.backends.cuda import calls, convolutions, selection
 from recaffe.graph import functions as fn
 from recaffe.graph.passes.prune import prune
 from recaffe.graph.tensor import Function
@@ -92,15 +92,28 @@ def test_a_library_applies_the_bias_the_residual_and_relu(cuda, kernel, precisio
     assert last.startswith("cuBLAS" if kernel == 1 else "cuDNN") and "+" not in last
 
 
-@pytest.mark.parametrize("kernel", [1, 3])
-@pytest.mark.parametrize("precision", ["float32", "fp16"])
-def test_a_fused_relu_does_not_hide_nan(cuda, monkeypatch, kernel, precision):
-    prefer(monkeypatch, lambda method: method.name == ("product" if kernel == 1 else "cudnn"))
-    case, x, _, y = convolution_case((2, 16, 8, 8), 16, 1, kernel, 1, kernel // 2, stable=True)
+def check_nan_passes_relu(shape, kernel, precision):
+    case, x, _, y = convolution_case(shape, 32, 1, kernel, 1, kernel // 2, stable=True)
     case.arrays[x][0, 0, 3, 3] = np.nan
-    output = fn.relu(y + case.input((16, 1, 1), stable=True))
+    output = fn.relu(y + case.input((32, 1, 1), stable=True))
     function = Function(list(case.arrays), case.graph.nodes, [output], [], frozenset(case.stable))
     assert np.isnan(case.run("cuda:0", function, Options(precision))[0][0, :, 3, 3]).all()
+
+
+def test_a_kernel_whose_relu_hides_nan_is_passed_over(emulated, monkeypatch):
+    monkeypatch.setattr(emulated.runtime.cublas, "maximum", np.fmax)
+    check_nan_passes_relu((2, 16, 8, 8), 1, "float32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("method", "kernel"), [("product", 1), ("cudnn", 3)])
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_no_fused_relu_hides_nan(real, monkeypatch, method, kernel, precision):
+    prefer(monkeypatch, lambda each: each.name == method)
+    for rank in list(calls._RANKS):
+        monkeypatch.setattr(calls, "_RANKS", [rank, 0])
+        for shape in [(2, 16, 8, 8), (8, 128, 28, 28), (1, 3, 32, 32)]:
+            check_nan_passes_relu(shape, kernel, precision)
 
 
 @pytest.mark.gpu

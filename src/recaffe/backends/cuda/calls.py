@@ -73,13 +73,7 @@ class Libraries:
         return [*first, map_launch(self._target, expression, [result, *operands], outputs)]
 
     def _fastest(self, step: Step, ways: list[Callable[[Step], list[Launch]]]) -> list[Launch]:
-        @functools.cache
-        def stand_in() -> Step:
-            inputs, outputs = (
-                [self._trials.noise(*view[2:], without_place(view).offset) for view in views]
-                for views in (step.inputs, step.outputs)
-            )
-            return Step(step.op, inputs, outputs, ())
+        stand_in = functools.cache(lambda: self._trials.stand_in(step))
 
         def measure(way: int) -> Result:
             trial = replace(stand_in(), scratch=[])
@@ -88,13 +82,23 @@ class Libraries:
             except Unsupported:
                 return FAILED
 
-        views = [without_place(view)[1:] for view in step.inputs + step.outputs]
-        way = self._tuner.choose(f"{step.op} {views}", range(len(ways)), measure)
-        with contextlib.suppress(Unsupported):
-            return ways[way](step)
-        return ways[0](step)
+        way = self._tuner.choose(_describe(step), range(len(ways)), measure)
+        for lower in (ways[way], *ways):
+            with contextlib.suppress(Unsupported):
+                return lower(step)
+        raise Unsupported
 
     def _whole(self, step: Step, rank: int) -> list[Launch]:
+        launches = self._call(step, rank)
+        # Some kernels turn NaN into 0 in their ReLU, which would hide that a net has diverged.
+        # Nothing says which, so each is tried.
+        if (finish := as_finish(unfuse(step)[2])) and finish.relu:
+            key = f"{_describe(step)} {self._tensor_cores} {rank}"
+            if not self._trials.keeps_nan(key, step, functools.partial(self._call, rank=rank)):
+                raise Unsupported
+        return launches
+
+    def _call(self, step: Step, rank: int) -> list[Launch]:
         op, (first, second), epilogue = unfuse(step)
         if (finish := as_finish(epilogue)) is None:
             raise Unsupported
@@ -124,9 +128,6 @@ class Libraries:
         # Only this form has kernels of its own.
         if finish != Finish() and not (bias and isinstance(op.core, ops.Convolution)):
             raise Unsupported
-        # Those without tensor cores turn NaN into 0.
-        if relu and not self._tensor_cores:
-            raise Unsupported
         bias = bias and bias.reshape((1, bias.size, *[1] * (len(order) - 2)))
         problem = cudnn.Problem(op.core, *views, residual, bias, relu)
         return self._runtime.cudnn.launch(step, problem, self._tensor_cores, rank)
@@ -143,6 +144,10 @@ class Libraries:
             a, matrices(b, 0), output, residual and matrices(residual, groups), bias, relu
         )
         return self._runtime.cublas.launch(step, problem, self._tensor_cores, rank)
+
+
+def _describe(step: Step) -> str:
+    return f"{step.op} {[without_place(view)[1:] for view in step.inputs + step.outputs]}"
 
 
 def matrices(view: View, groups: int) -> View:

@@ -70,7 +70,10 @@ class Convolution(NamedTuple):
 def methods(problem: Convolution, dtype: str, tensor_cores: bool) -> list[Method]:
     """All that apply, the likeliest to be fastest first. "product" can compute anything."""
     op, _, w, y = problem
-    window, library = op.window, [Method("cudnn")] * (len(w) <= _MOST_CUDNN_AXES)
+    window = op.window
+    # For these cuDNN 9.19 has a float32 engine that is off by 0.5%, with no note to say so.
+    is_risky = window[:2] == ((5, 5), (1, 1)) and not tensor_cores
+    library = [Method("cudnn")] * (len(w) <= _MOST_CUDNN_AXES and not is_risky)
     if op.groups > 1 and w[:2] == (op.groups, 1):
         return [Method("depthwise"), *library]
     outputs, terms = w[0] // op.groups, math.prod(w[1:])

@@ -28,6 +28,7 @@ _INEXACT = {
     Value.NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
     Value.NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
     Value.NUMERICAL_NOTE_WINOGRAD,
+    Value.NUMERICAL_NOTE_WINOGRAD_TILE_13x13,
     Value.NUMERICAL_NOTE_FFT,
 }
 _MOST_NOTES = 16
@@ -126,7 +127,7 @@ def operations(problem: Problem) -> list[Descriptor]:
     results.append(output)
 
     named = dict(zip(names, (first, second, results[0]), strict=True))
-    sizes = dict(zip(names, [view.shape[2:] for view in problem[1:4]], strict=True))  # type: ignore[union-attr]
+    sizes = dict(zip(names, [view.shape[2:] for view in problem[1:4]], strict=True))
     inner, outer = (sizes.get(name) or sizes[f"d{name}"] for name in "xy")
     settings = _convolution(problem.op.window, inner, outer)
     nodes = [

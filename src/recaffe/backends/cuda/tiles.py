@@ -22,7 +22,7 @@ def to_tiles_launch(target: Target, op: ToTiles, image: View, tiles: View) -> La
     limits, source = [kernel.index(size) for size in image.shape[2:]], kernel.pointer(image)
     corner = " + ".join(f"c{axis} * {stride}" for axis, stride in enumerate(strides))
     lines.append(f"const index_t corner = n * {sample} + c * {channel} + {corner};")
-    names = {}
+    names: dict[Shape, str] = {}
     for place in itertools.product(*[range(len(matrix[0])) for matrix in op.matrices]):
         inside = " && ".join(f"c{axis} + {j} < {limits[axis]}" for axis, j in enumerate(place))
         offset = " + ".join(f"{j} * {stride}" for j, stride in zip(place, strides, strict=True))
