@@ -34,9 +34,7 @@ class CpuRules(LayoutRules):
         op, rank = core_of(node.op), node.inputs[position].ndim
         if isinstance(node.op, ops.Fused) and position >= node.op.arity:
             return None
-        if position == 0 and isinstance(op, cpu.Direct) and op.planar:
-            return None
-        if position == 0 and isinstance(op, cpu.DirectWeightGradient) and op.planar:
+        if position == 0 and isinstance(op, cpu.Direct | cpu.DirectWeightGradient) and op.planar:
             return plain_order(rank)
         if isinstance(op, (*_POOLS, *_WEIGHT_GRADIENTS)) or (
             position == 0 and isinstance(op, _BY_PIXEL)

@@ -67,9 +67,16 @@ def _problem(node: Node, dtype: str, stable: bool) -> Problem:
     if second.dtype == "int8":
         return problem._replace(dtype=first.dtype)
     channels = problem.sides[0]
-    if channels < FEW_CHANNELS or (op.groups > 1 and channels % per_word(dtype)):
-        return problem._replace(dtype="float32")
-    return problem
+    if channels < FEW_CHANNELS:
+        fills_words = _is_planar(problem) and op.window.kernel[-1] > 1
+    else:
+        fills_words = op.groups == 1 or channels % per_word(dtype) == 0
+    return problem if fills_words else problem._replace(dtype="float32")
+
+
+def _is_planar(problem: Problem) -> bool:
+    is_few = problem.sides[0] < FEW_CHANNELS and problem.window.dilation[-1] == 1
+    return is_few and problem.direction != "data" and "int8" not in problem.dtype
 
 
 def _product(node: Node, machine: Machine, dtype: str, choose: Chooser) -> Tensor | None:
@@ -116,10 +123,12 @@ def convolve(
     graph, window, groups = first.graph, problem.window, problem.groups
     (channels, _, shape), is_transposed = problem.sides, problem.direction == "data"
     dtype = "float32" if algorithm.outputs else problem.dtype
-    planar = channels < FEW_CHANNELS and dtype == "float32" and not is_transposed
+    planar, across = _is_planar(problem), window.kernel[-1]
     sizes = groups, problem.y[1] // groups, problem.x[1] // groups, math.prod(window.kernel)
-    order = (0, 1, 2, 3) if planar else (0, 2, 3, 1) if is_transposed else (0, 1, 3, 2)
-    weights = second.reshape(sizes).permute(order)
+    if planar:
+        weights = second.reshape((*sizes[:2], channels * sizes[3] // across, across))
+    else:
+        weights = second.reshape(sizes).permute((0, 2, 3, 1) if is_transposed else (0, 1, 3, 2))
     word = "int8" if "int8" in dtype else dtype
     packed_shape = panels_shape(weights.shape, algorithm.vectors * machine.lanes, word)
     panels = graph.apply(cpu.Pack(word), [weights], packed_shape)
@@ -149,7 +158,11 @@ def convolve(
         x = _padded(first.astype(dtype), whole_words, tuple(before), tuple(reach))
         op = cpu.DirectDataGradient(window._replace(pad=pads), groups, problem.flops)
     else:
-        x = _padded(first.astype(dtype), whole_words, window.pad, _reach(problem))
+        *outer, last = _reach(problem)
+        if planar:
+            # A row of taps is read as whole words.
+            whole_words, last = first.shape[1], last + -across % per_word(dtype)
+        x = _padded(first.astype(dtype), whole_words, window.pad, (*outer, last))
         op = cpu.Direct(window, groups, problem.flops, planar)
     if dtype == "int8":
         # The kernel adds 128 to each signed input.
@@ -168,7 +181,7 @@ def _weight_gradient(
         padded = (groups, taps, channels, round_up(columns, machine.lanes))
         result = x.graph.apply(winograd_op, [x, y], padded).slice(3, 0, columns)
         return result.permute((0, 3, 2, 1)).reshape(shape)
-    planar = channels < FEW_CHANNELS and taps > 1 and window.dilation[-1] == 1
+    planar = _is_planar(problem) and taps > 1
     if problem.dtype != "float32":
         x, y = x.astype(problem.dtype), y.astype(problem.dtype)
     x = _padded(x, x.shape[1], window.pad, _reach(problem))

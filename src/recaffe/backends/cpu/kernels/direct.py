@@ -55,17 +55,15 @@ def _channel_rows(x: View, starts: View, taps: Iterable[tuple[int, int]], panels
 def forward_launch(
     machine: Machine, window: Window, planar: bool, x: View, panels: View, epilogue: Epilogue
 ) -> Launch:
-    """With `planar`, x may have any strides, and the panels' lines are in Caffe's order."""
+    """With `planar`, x is dense along its rows, and the panels' lines are in Caffe's order."""
     starts = _pixels(x, epilogue.shape[2:], window.stride)
     offsets = _tap_offsets(x, window)
     if planar:
-        channels, across = panels.shape[2], window.kernel[-1]
-        firsts = itertools.product(range(channels), offsets[::across])
-        runs = [
-            Run((c * x.strides[1] + o) * 4, n * across, across) for n, (c, o) in enumerate(firsts)
-        ]
-        step = x.strides[-1] * window.dilation[-1] * 4
-        rows = Rows(starts, runs, step, channels * x.strides[1] * 4)
+        lines, words = offsets[:: window.kernel[-1]], panels.shape[3]
+        channels, plane = panels.shape[2] // len(lines), x.strides[1] * x.item_size
+        firsts = [c * plane + line * x.item_size for c in range(channels) for line in lines]
+        runs = [Run(first, number * words, words) for number, first in enumerate(firsts)]
+        rows = Rows(starts, runs, 4, channels * plane)
     else:
         rows = _channel_rows(x, starts, enumerate(offsets), panels)
     return contraction_launch(machine, rows, panels, epilogue.by_pixel(), _name("direct", x))
