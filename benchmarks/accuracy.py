@@ -148,6 +148,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
+    logging.disable(logging.INFO)
     try:
         sys.exit(main())
     except RecaffeError as problem:

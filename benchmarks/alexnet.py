@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 EXAMPLE = CHECKOUT / "examples" / "alexnet_fashion_mnist"
 
 
-def _settings(database: str, batch: int) -> Message:
+def example_settings(database: str, batch: int) -> Message:
     """The example's solver, with its net inside, and with no tests, snapshots or display."""
     settings, net = (
         read_solver(EXAMPLE / "solver.prototxt"),
@@ -49,7 +49,7 @@ def _settings(database: str, batch: int) -> Message:
 
 
 def recaffe_step(database: str, batch: int) -> Step:
-    solver = Solver(_settings(database, batch), onlookers=False)
+    solver = Solver(example_settings(database, batch), onlookers=False)
 
     def step() -> float:
         solver.step(1)
@@ -82,7 +82,7 @@ def pytorch_step(database: str, batch: int, data: str, channels_last: bool) -> S
     from benchmarks.engines.pytorch import Model, memory_format
 
     torch.manual_seed(0)
-    settings, layout = _settings(database, batch), memory_format(4, channels_last)
+    settings, layout = example_settings(database, batch), memory_format(4, channels_last)
     transform = settings.net_param.layer[0].transform_param
     size = transform.resize_height, transform.resize_width
     images, labels = map(torch.tensor, idx.read_pair(*datasets.find(Path(data))[:2]))
