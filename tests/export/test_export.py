@@ -7,8 +7,13 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
+from matplotlib import cbook
+from PIL import Image
 
+import recaffe
 from recaffe.export.onnx import to_onnx
+from recaffe.graph import functions as fn
+from recaffe.layers import layer_types
 from tests.export.nets import TRAINED, load, random_inputs, with_weights
 from tests.export.runtimes import assert_same_outputs, forward, free_axes, resized
 from tests.support.commands import run
@@ -60,6 +65,17 @@ def test_both_runtimes_give_our_outputs_for_trained_models(corpus, tmp_path, def
     assert_same_outputs(net, model, [resized(model, inputs, 1), two])
 
 
+def test_an_exported_ssd_finds_the_face_in_a_photograph(corpus):
+    files = next(pair for pair in TRAINED if "yufacedetect" in pair[0])
+    net = load(*(corpus / name for name in files))
+    with Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)) as photograph:
+        pixels = np.float32(photograph.resize((320, 240))).transpose(2, 0, 1)[::-1]
+    inputs = {"data": np.stack([pixels, pixels[..., ::-1]])}
+    (rows,) = forward(net, inputs)["detection_out"][0]
+    assert rows[rows[:, 2] > 0.9, 0].tolist() == [0, 1]
+    assert_same_outputs(net, to_onnx(net), [inputs])
+
+
 def test_a_classifier_is_written_in_the_operators_that_runtimes_know_best(export):
     result, model = export(CLASSIFIER)
     expected = "Conv Relu LRN AveragePool GlobalAveragePool Reshape Gemm Softmax"
@@ -86,6 +102,20 @@ def test_a_net_that_takes_one_batch_size_says_which_layer_fixes_it(export):
     assert "batch size is fixed" in result.warnings
     assert "'rigid'" in result.warnings
     assert not free_axes(model.graph.input[0])
+
+
+def test_a_custom_layer_exports_even_if_it_uses_the_batch_size(request):
+    @recaffe.layer("Ramp")
+    def ramp(x):
+        rows = x.shape[0]
+        steps = fn.positions(x, 0) * (1 / rows)
+        return fn.pad(x * steps + rows, (1, 0), (2 * rows + 1, 3)).slice(0, 1, rows + 2)
+
+    request.addfinalizer(lambda: layer_types().pop("Ramp"))
+    net = with_weights(input_text({"x": (2, 3)}) + layer_text("Ramp", ["x"], ["y"]))
+    model = to_onnx(net)
+    assert model.graph.output[0].type.tensor_type.shape.dim[0].dim_param == "batch + 1"
+    assert_same_outputs(net, model, [resized(model, random_inputs(net), n) for n in (1, 6)])
 
 
 def test_unrelated_inputs_are_counted_apart():

@@ -157,6 +157,13 @@ def test_data_sorted_by_class(summary, database):
     assert "6 of its first 6 batches hold one class" in summary(classifier())
 
 
+def test_a_record_of_another_size(summary, tmp_path):
+    write_database(tmp_path / "db", [*noise(20, 1, 4, 4), noise(1, 4, 5)], [0, 1, 2] * 7)
+    (line,) = problems(summary(classifier(), status=1))
+    assert "layer 'source'" in line
+    assert "4x5" in line
+
+
 def test_missing_data_is_stood_in_for(summary):
     output = summary(classifier())
     assert "give --shape" in output

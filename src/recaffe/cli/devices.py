@@ -17,9 +17,13 @@ def add_flags(parser: Parser) -> None:
     group.add_argument(
         "--gpu", metavar="IDS", help="GPUs by their numbers in `caffe device_query`, or all"
     )
-    group.add_argument("--device", help="cpu, reference, opencl:N or cuda:N ($RECAFFE_DEVICE)")
     group.add_argument(
-        "--precision", default=Options.precision, help="such as bf16, where the device has it"
+        "--device", help="cpu, opencl:N, cuda:N or reference (default: $RECAFFE_DEVICE, or cpu)"
+    )
+    group.add_argument(
+        "--precision",
+        default=Options.precision,
+        help="or else bf16, fp16, tf32 or int8, where the device has it",
     )
 
 

@@ -25,7 +25,13 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("databases", metavar="DBS", type=comma_list, help="a database for each")
     parser.add_argument("batches", metavar="BATCHES", type=at_least(1), help="how many to run")
     parser.add_argument("backend", metavar="BACKEND", choices=BACKENDS, help="lmdb or leveldb")
-    parser.add_argument("mode", metavar="CPU|GPU", nargs="?", choices=("CPU", "GPU"))
+    parser.add_argument(
+        "mode",
+        metavar="CPU|GPU",
+        nargs="?",
+        choices=("CPU", "GPU"),
+        help="as in Caffe; GPU is -gpu ID",
+    )
     parser.add_argument("id", metavar="ID", nargs="?", default="0", help="the GPU's number")
     add_overwrite_flag(parser)
     devices.add_flags(parser)

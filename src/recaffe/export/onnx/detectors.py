@@ -117,7 +117,7 @@ def yolo(
     threshold = float(np.nextafter(np.float32(settings.nms_threshold), np.float32(0)))
     kept = _survivors(g, corners, passed, threshold)
     if layer.gives_corners:
-        table = g.Concat(table.slice(2, 0, 2) + [1.0, 0.0], corners, axis=2)
+        table = g.Concat(table.slice(2, 0, 2) + np.array([1.0, 0.0]), corners, axis=2)
     return [_detection_blob(g, table, kept, layer.marks_nothing)]
 
 
