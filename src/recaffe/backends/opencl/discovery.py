@@ -35,7 +35,8 @@ def devices() -> list[cl.Device]:
     for platform in _platforms():
         with contextlib.suppress(cl.Error):
             found += platform.get_devices()
-    return sorted(found, key=lambda device: not is_gpu(device))
+    # A driver that is registered twice offers each of its devices twice.
+    return sorted(dict.fromkeys(found), key=lambda device: not is_gpu(device))
 
 
 def is_gpu(device: cl.Device) -> bool:

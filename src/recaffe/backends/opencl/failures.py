@@ -25,7 +25,7 @@ def explained(device: str) -> Iterator[None]:
     except cl.Error as error:
         if error.code in _EXHAUSTED:
             raise OutOfMemory(
-                f"{device} is out of memory ({error}). Close other programs that use it, or use fp16"
+                f"{device} is out of memory ({error}). Close other programs on it, or use fp16"
             ) from None
         raise DeviceError(
             f"the driver of {device} failed ({error}). If memory is short, use a smaller batch; "

@@ -19,8 +19,10 @@ TILES: dict[Engine, list[Tile]] = {
         Tile(128, 128, 8, 8, 16),
         Tile(128, 128, 8, 8, 8),
         Tile(128, 64, 8, 8, 16),
+        Tile(128, 64, 8, 8, 8),
         Tile(64, 128, 8, 8, 16),
         Tile(128, 96, 8, 12, 8),
+        Tile(64, 64, 8, 8, 8),
         Tile(64, 64, 8, 4, 16),
         Tile(128, 32, 8, 4, 16),
         Tile(32, 32, 4, 4, 16),
@@ -48,12 +50,12 @@ _LEAST_TERMS_A_SPLIT = 64
 _MOST_RACED = 8
 
 _LANES = 128
-_BYTES_A_CYCLE = 11
-_LAUNCH_CYCLES = 5000
-# What a tile's start and end cost, as terms of its sums.
-_FIXED_TERMS = 24
-_LOCAL_READ_COST, _GLOBAL_READ_COST = 1.0, 8.0
-_THREADS_TO_FILL_A_UNIT = 384
+_BYTES_A_CYCLE = 18
+_LAUNCH_CYCLES = 9600
+_LOCAL_READ_COST, _GLOBAL_READ_COST = 0.17, 15.0
+_THREADS_TO_FILL_A_UNIT = 360
+# Larger tiles leave registers for too few groups to hide each other's waits.
+_ROOMY_TILE, _CROWDING_COST = 8192, 0.23
 # Winograd's planes may take this share of the device's memory.
 _SCRATCH_SHARE = 1 / 16
 
@@ -118,9 +120,10 @@ def cost(hardware: Hardware, engine: Engine, product: Product, plan: Plan) -> fl
     groups = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * splits
     turns = max(ceil_div(groups, hardware.units), 1)
     step = tile.step(engine)
-    length = ceil_div(terms, splits * step) * step + _FIXED_TERMS
-    each = 1 + _LOCAL_READ_COST * (1 / tile.own_rows + 1 / tile.own_columns)
-    each = each / _SPEEDS[engine] + _GLOBAL_READ_COST * (1 / tile.rows + 1 / tile.columns)
+    length = max(ceil_div(terms, splits * step), 1) * step
+    each = (1 + _LOCAL_READ_COST * (1 / tile.own_rows + 1 / tile.own_columns)) / _SPEEDS[engine]
+    each += _GLOBAL_READ_COST * (1 / tile.rows + 1 / tile.columns) * tile.depth / step
+    each *= 1 + _CROWDING_COST * max(tile.rows * tile.columns / _ROOMY_TILE - 1, 0)
     idleness = max(_THREADS_TO_FILL_A_UNIT / (turns * tile.threads), 1) ** 0.5
     cycles = turns * tile.rows * tile.columns * length * each * idleness / _LANES
     launches = 1 + 2 * bool(patch)

@@ -1,13 +1,11 @@
-"""Building kernels: many to a program, on several threads, and once for all processes."""
+"""Building kernels: many to a program, and once for all processes."""
 
 from __future__ import annotations
 
 import hashlib
-import os
 import threading
 import warnings
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import pyopencl as cl
 
@@ -17,8 +15,6 @@ from recaffe.backends.gpu.kernel import Launch
 from recaffe.errors import DeviceError
 
 _OPTIONS = ["-cl-std=CL1.2", "-w"]
-# Starting a compiler costs about as much as a few small kernels.
-_LEAST_KERNELS_A_THREAD = 3
 _LOG_LINES = 20
 
 
@@ -47,7 +43,8 @@ class Programs:
                 wanted, self._announced = self._announced | {launch.name: launch}, {}
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", cl.CompilerWarning)
-                    self._build_all([x for x in wanted.values() if not self._load(x.name)])
+                    if missing := [x for x in wanted.values() if not self._load(x.name)]:
+                        self._build(missing)
         return cl.Kernel(self._built[launch.name], launch.name)
 
     def _load(self, name: str) -> bool:
@@ -61,16 +58,6 @@ class Programs:
             self._built.update(dict.fromkeys(names.decode().split(), program))
         return name in self._built
 
-    def _build_all(self, launches: Sequence[Launch]) -> None:
-        if not launches:
-            return
-        # A CPU's driver compiles one program at a time, whatever the threads.
-        cores = 1 if self._context.devices[0].type & cl.device_type.CPU else os.cpu_count() or 1
-        count = max(min(cores, len(launches) // _LEAST_KERNELS_A_THREAD), 1)
-        by_size = sorted(launches, key=lambda launch: len(launch.source))
-        with ThreadPoolExecutor(count, "recaffe-opencl") as pool:
-            list(pool.map(self._build, [by_size[first::count] for first in range(count)]))
-
     def _build(self, launches: Sequence[Launch]) -> None:
         source = self._prologue + OPENCL.program(launches)
         # Wrapping the bare program keeps PyOpenCL from caching it a second time.
@@ -78,7 +65,8 @@ class Programs:
         try:
             program.build(_OPTIONS)
         except cl.Error as error:
-            log = "\n".join([line for line in str(error).splitlines() if line][:_LOG_LINES])
+            lines = [line for line in str(error).splitlines() if line and "Warning:" not in line]
+            log = "\n".join(lines[:_LOG_LINES])
             raise DeviceError(
                 f"the driver of {self._name} could not build our kernels. Update the driver, or "
                 f"choose another device, and report this:\n{log}"

@@ -31,8 +31,10 @@
 #define PIECES(X) ((ACROSS(X) * DOWN(X) + GROUP_SIZE - 1) / GROUP_SIZE)
 #define NUMBER(piece) (THREAD % GROUP_SIZE + (piece) * GROUP_SIZE)
 #define EXISTS(X, n) (ACROSS(X) * DOWN(X) % GROUP_SIZE == 0 || NUMBER(n) < ACROSS(X) * DOWN(X))
-#define PIECE_I(X, n) ((X##_K_FASTEST ? NUMBER(n) / DOWN(X) : NUMBER(n) % ACROSS(X)) * PIECE_SIDE(X))
-#define PIECE_K(X, n) ((X##_K_FASTEST ? NUMBER(n) % DOWN(X) : NUMBER(n) / ACROSS(X)) * PIECE_STEP(X))
+#define PIECE_I(X, n) \
+    ((X##_K_FASTEST ? NUMBER(n) / DOWN(X) : NUMBER(n) % ACROSS(X)) * PIECE_SIDE(X))
+#define PIECE_K(X, n) \
+    ((X##_K_FASTEST ? NUMBER(n) % DOWN(X) : NUMBER(n) / ACROSS(X)) * PIECE_STEP(X))
 
 // Rows beyond the matrix repeat its last, and their sums are never stored.
 #define PREPARE(X, first) \
@@ -62,8 +64,10 @@
 
 #define UNPACK(to, v) { (to)[0] = (v).x; (to)[1] = (v).y; (to)[2] = (v).z; (to)[3] = (v).w; }
 #define HALF_AT(raw, e) ((ushort)(raw[(e) / 2 % 4] >> (e) % 2 * 16))
-#define AS_FLOAT(X, raw, e) (sizeof(*X) == 4 ? raw[(e) % 4] : as_uint(from_float16(HALF_AT(raw, e))))
-#define AS_HALF(X, raw, e) (uint)(sizeof(*X) == 2 ? HALF_AT(raw, e) : to_float16(as_float(raw[(e) % 4])))
+#define AS_FLOAT(X, raw, e) \
+    (sizeof(*X) == 4 ? raw[(e) % 4] : as_uint(from_float16(HALF_AT(raw, e))))
+#define AS_HALF(X, raw, e) \
+    (uint)(sizeof(*X) == 2 ? HALF_AT(raw, e) : to_float16(as_float(raw[(e) % 4])))
 #define WORD(X, low, e, high, f) \
     (PER_WORD == 1 ? AS_FLOAT(X, low, e) : AS_HALF(X, low, e) | AS_HALF(X, high, f) << 16)
 #define WORD_ACROSS(X, n, e) WORD(X, X##_raw[n][0], e, X##_raw[n][PIECE_LOADS(X) - 1], e)
@@ -142,7 +146,7 @@ for (index_t next = begin + STEP; next < end + STEP; next += STEP, side ^= 1) {
 #else
 #if ENGINE == HALF_UNITS
     half2 partial[OWN_ROWS][OWN_COLUMNS];
-    EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) partial[i][j] = as_half2(0u);
+    EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) partial[i][j] = (half2)((half)0.0f);
 #endif
     EACH(word, DEPTH) {
         uint a[OWN_ROWS], b[OWN_COLUMNS];
@@ -150,7 +154,8 @@ for (index_t next = begin + STEP; next < end + STEP; next += STEP, side ^= 1) {
         READ(B, b, OWN_COLUMNS, word, warp_left + 4 * lane_x, 32)
         EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) {
 #if ENGINE == HALF_UNITS
-            partial[i][j] += as_half2(a[i]) * as_half2(b[j]);
+            const union { uint word; half2 pair; } from_a = {a[i]}, from_b = {b[j]};
+            partial[i][j] += from_a.pair * from_b.pair;
 #else
             sums[i][j] += as_float(a[i]) * as_float(b[j]);
 #endif

@@ -1,0 +1,33 @@
+import pytest
+
+from recaffe import backends
+
+
+@pytest.fixture
+def name(request):
+    """opencl:0, or the OpenCL device that --device names."""
+    asked = request.config.getoption("--device") or ["opencl:0"]
+    names = [name for name in asked if name.startswith("opencl")]
+    if not names:
+        pytest.skip("--device names no OpenCL device")
+    return names[0]
+
+
+@pytest.fixture
+def backend(name):
+    return backends.select(name)
+
+
+@pytest.fixture
+def limited(backend, monkeypatch):
+    """`limited(**hardware)` opens the device anew, claiming less, as "opencl:9"."""
+
+    def reopen(**limits):
+        other = type(backend)("opencl:9", backend.device, backend.hardware._replace(**limits))
+        original = backends.select
+        monkeypatch.setattr(
+            backends, "select", lambda name=None: other if name == other.name else original(name)
+        )
+        return other
+
+    return reopen
