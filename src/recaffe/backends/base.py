@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recaffe.errors import DeviceError
+from recaffe.errors import DeviceError, UsageError
 from recaffe.graph.ops import Convolution, ConvolutionDataGradient, MatrixProduct, Shape
 from recaffe.graph.passes.fold import stable_values
 from recaffe.graph.tensor import ITEM_SIZES, Function, Origin, Tensor
 from recaffe.graph.views import View, dense_strides
 
+PRECISIONS = ("float32", "tf32", "bf16", "fp16", "int8")
 _PRODUCTS = (Convolution, ConvolutionDataGradient, MatrixProduct)
 
 
@@ -33,6 +34,12 @@ class Options:
     tune: bool = False
     # For int8: the low and high of each layer's input, by the layer's name. Low <= 0 <= high.
     calibration: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise UsageError(
+                f"{self.precision!r} is not a precision. Choose one of {', '.join(PRECISIONS)}."
+            )
 
     def ranges(self, function: Function) -> dict[Tensor, tuple[float, float]]:
         """The low and high of each calibrated value that meets weights in a convolution or product.

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from recaffe.backends.base import Options
 from recaffe.backends.cpu import algorithms
-from recaffe.backends.cpu.codegen.jit import compile_kernel
-from recaffe.backends.cpu.codegen.target import Target
+from recaffe.backends.cpu.codegen.jit import Jit, Kernel, Loaded, compile_kernel
+from recaffe.backends.cpu.codegen.target import Target, host_target
 from recaffe.backends.cpu.compiler import CpuBackend
+from recaffe.backends.cpu.kernels import scheduling
 from recaffe.backends.cpu.kernels.launch import Machine
 from recaffe.graph import functions as fn
 from recaffe.graph.passes.prune import prune
@@ -121,20 +123,23 @@ def test_the_same_threads_give_the_same_bits(use_cpu):
             np.testing.assert_array_equal(actual, expected)
 
 
-def test_kernels_compile_for_arm(monkeypatch):
-    """They are planned for NEON and compiled, but cannot be run here."""
-    from recaffe.backends.base import Options
-    from recaffe.backends.cpu.codegen.jit import Jit, Kernel, Loaded
-    from recaffe.backends.cpu.codegen.target import host_target
-    from recaffe.backends.cpu.kernels import scheduling
-
-    arm, compiled = Target("aarch64-unknown-linux-gnu", "generic", "+neon"), {}
+@pytest.mark.parametrize(
+    ("target", "elf_machine"),
+    [
+        (Target("aarch64-unknown-linux-gnu", "generic", "+neon"), 183),
+        (Target("x86_64-pc-windows-msvc-elf", "skylake-avx512", "+avx512bw"), 62),
+    ],
+    ids=["arm", "windows"],
+)
+def test_kernels_compile_for_other_platforms(monkeypatch, target, elf_machine):
+    """They are planned and compiled, but cannot be run here."""
+    compiled = {}
     backend = CpuBackend(host_target(), 1)
-    backend.machine = Machine(arm, 4)
+    backend.machine = Machine(target, 4)
 
     def load(jit, kernel):
         if kernel not in compiled:
-            compiled[kernel] = compile_kernel(kernel, arm, "kernel")
+            compiled[kernel] = compile_kernel(kernel, target, "kernel")
         return Loaded(0, tuple(compiled[kernel][0]))
 
     monkeypatch.setattr(Jit, "load", load)
@@ -144,5 +149,7 @@ def test_kernels_compile_for_arm(monkeypatch):
         load(None, Kernel(template))
     templates = {kernel.template.__name__ for kernel in compiled}
     assert {"tile_kernel", "transform_kernel", "outer_kernel", "window_kernel"} <= templates
-    elf_machine_aarch64 = (183).to_bytes(2, "little")
-    assert {code[18:20] for _, code in compiled.values()} == {elf_machine_aarch64}
+    for _, code in compiled.values():
+        assert int.from_bytes(code[18:20], "little") == elf_machine
+        # Windows would have to supply this for a large stack frame.
+        assert b"chkstk" not in code

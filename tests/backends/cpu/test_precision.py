@@ -7,7 +7,8 @@ import pytest
 
 from recaffe import backends
 from recaffe.backends.base import Options
-from recaffe.backends.cpu import algorithms, precision
+from recaffe.backends.cpu import algorithms, compiler, precision
+from recaffe.errors import UsageError
 from recaffe.graph import functions as fn
 from recaffe.graph.passes.prune import prune
 from recaffe.graph.tensor import Function, Origin
@@ -85,9 +86,12 @@ def test_a_precision_that_is_lacking_gets_a_notice_and_float32(use_cpu, caplog, 
     assert cause in caplog.text and "float32" in caplog.text
 
 
-def test_tuning_tries_every_candidate_and_keeps_the_winner(monkeypatch, tmp_path):
-    from recaffe.backends.cpu import compiler
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(UsageError, match=r"'half' is not a precision.*bf16"):
+        Options("half")
 
+
+def test_tuning_tries_every_candidate_and_keeps_the_winner(monkeypatch, tmp_path):
     monkeypatch.setenv("RECAFFE_CACHE", str(tmp_path))
     real, tried = compiler.time_convolution, set()
 

@@ -59,7 +59,8 @@ class Jit:
         from llvmlite import binding
 
         template = kernel.template
-        key = f"{_source_digest()} {self.target} {template.__qualname__} {kernel.settings}"
+        source = _source_digest(), _file_digest(template.__code__.co_filename)
+        key = f"{source} {self.target} {template.__qualname__} {kernel.settings}"
         symbol = f"{template.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
         with _lock:
             if kernel in self._loaded:
@@ -113,7 +114,10 @@ _machine = functools.cache(_new_machine)
 @functools.cache
 def _source_digest() -> str:
     package = Path(__file__).parent.parent
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for path in sorted(package.glob("*/*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    digests = [_file_digest(str(path)) for path in sorted(package.glob("*/*.py"))]
+    return hashlib.sha256(f"{llvmlite.__version__} {digests}".encode()).hexdigest()
+
+
+@functools.cache
+def _file_digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
