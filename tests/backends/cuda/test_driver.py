@@ -46,6 +46,13 @@ def test_an_old_driver(fake_driver):
     assert_refused(r"too old: it supports CUDA 12\.4.*580 or later")
 
 
+def test_looking_for_gpus_says_why_cuda_has_none(fake_driver, monkeypatch, caplog):
+    fake_driver(version=11080)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
+    assert not cuda.gpu_indices() and not cuda.gpu_indices()
+    assert caplog.text.count("supports CUDA 11.8") == 1
+
+
 def test_a_driver_without_a_gpu(fake_driver):
     fake_driver(status=100)
     assert_refused("offers no GPU.*CUDA_VISIBLE_DEVICES")

@@ -1,10 +1,15 @@
 """Whole nets: training, replay, precisions and failures."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import caffe
+from benchmarks import nets
+from recaffe.backends.base import Options
 from recaffe.errors import DataError, DeviceError, DivergenceError
+from recaffe.solver.solver import Solver
 from tests.support import pycaffe as p
 from tests.support import training as t
 from tests.support.numbers import assert_close
@@ -53,6 +58,24 @@ def test_a_residual_net_trains_as_on_the_reference(cuda, precision, tolerance):
     actual = trained("cuda:0", precision, 3)
     for name, expected in trained("reference", steps=3).items():
         assert_close(actual[name], expected, tolerance, name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "precision"), [("resnet50", "bf16"), ("googlenet", "float32")])
+def test_overlapping_steps_changes_no_bit(real, name, precision):
+    Path("net.prototxt").write_text(nets.definition(name, train=True, batch=8))
+    path, results = t.write_solver(base_lr=1e-4), []
+    # A timed pass runs its steps one after another.
+    for timings in (None, []):
+        solver = Solver(path, device="cuda:0", options=Options(precision), onlookers=False)
+        data, first = solver.net.blobs["data"], solver.net.learnables[0].blob
+        data.data[...], before = p.noise(data.shape), first.data.copy()
+        solver.net.runner.timings = timings
+        solver.step(5)
+        results.append([each.blob.data.copy() for each in solver.net.learnables])
+        assert (first.data != before).any()
+    for overlapped, in_turn in zip(*results, strict=True):
+        np.testing.assert_array_equal(overlapped, in_turn)
 
 
 def test_a_bad_label_is_named(cuda):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import logging
 
 from recaffe.backends.base import Backend
 from recaffe.backends.cuda import driver
@@ -13,7 +15,10 @@ from recaffe.errors import DeviceError
 def gpu_indices() -> range:
     try:
         return range(_count())
-    except DeviceError:
+    except DeviceError as error:
+        # Whoever has both the driver and CuPy wants to know why they are of no use.
+        if not isinstance(error, driver.NoDriver) and importlib.util.find_spec("cupy"):
+            _warn_once(str(error))
         return range(0)
 
 
@@ -25,6 +30,11 @@ def open_device(index: int) -> Backend:
     from recaffe.backends.cuda.runtime import Runtime
 
     return CudaBackend(Runtime(index))
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logging.getLogger(__name__).warning("CUDA is not available: %s", reason)
 
 
 def _count() -> int:

@@ -43,7 +43,7 @@ PRECISIONS = {
     "bf16": ("bfloat16", 80),
 }
 # The part of the device's memory that a net may spend on letting its steps overlap.
-_SPARE_SHARE = 32
+_SPARE_SHARE, _MOST_SPARE_BYTES = 32, 512 << 20
 
 
 class CudaCompiler(PipelineCompiler[Work]):
@@ -129,10 +129,10 @@ class CudaCompiler(PipelineCompiler[Work]):
     def lower(self, step: Step) -> Work:
         launches = self._launches(step)
         scratch = [View(b, 0, (b.nbytes,), (1,), "uint8") for b in step.scratch]
-        return Work(launches, step.inputs, [*step.outputs, *scratch], step.origins, _flops(step))
+        return Work(launches, (step.inputs, step.outputs, scratch), step.origins, _flops(step))
 
     def extend_lifetimes(self, steps: Sequence[Step]) -> None:
-        delay_reuse(steps, self._runtime.total_bytes // _SPARE_SHARE)
+        delay_reuse(steps, min(self._runtime.total_bytes // _SPARE_SHARE, _MOST_SPARE_BYTES))
 
     def link(self, steps: Sequence[Step], lowered: Sequence[Work]) -> Executable:
         self._runtime.load(launch for work in lowered for launch in work.launches)

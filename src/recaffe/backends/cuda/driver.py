@@ -24,12 +24,16 @@ SIGNATURES = {
 }
 
 
+class NoDriver(DeviceError):
+    """This is probably no NVIDIA machine at all."""
+
+
 def device_count() -> int:
     """At least one, or else the error says why not."""
     try:
         library = Library(_FILE, "cu", FIRST_SIGNATURES)
     except OSError:
-        raise DeviceError(
+        raise NoDriver(
             f"CUDA needs NVIDIA's driver, and there is no {_FILE}. Install driver 580 or later; "
             "in a container, start it with --gpus all"
         ) from None

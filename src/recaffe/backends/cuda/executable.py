@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from recaffe.backends.base import Timing
 from recaffe.backends.cuda.launch import Launch
-from recaffe.backends.cuda.order import dependencies
+from recaffe.backends.cuda.order import Access, dependencies
 from recaffe.backends.pipeline import Executable
 from recaffe.graph.tensor import Origin
 from recaffe.graph.views import View
@@ -25,8 +25,7 @@ class Work(NamedTuple):
     """A lowered step."""
 
     launches: Sequence[Launch]
-    reads: Sequence[View]
-    writes: Sequence[View]
+    access: Access
     origins: tuple[Origin, ...]
     flops: int
 
@@ -72,7 +71,7 @@ class _Placement:
 
     @functools.cached_property
     def _graph(self) -> Callable[[], None]:
-        after = dependencies([(work.reads, work.writes) for work in self._work], self._address)
+        after = dependencies([work.access for work in self._work], self._address)
         return self._runtime.record([work.launches for work in self._work], self._address, after)
 
     @functools.cached_property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,15 +11,46 @@ from recaffe.backends.cuda.launch import Addresses
 from recaffe.graph.passes.layout import Buffer, Step
 from recaffe.graph.views import View
 
+# A step's inputs, its outputs and its scratch.
+Access = tuple[Sequence[View], Sequence[View], Sequence[View]]
 
-def dependencies(
-    accesses: Sequence[tuple[Sequence[View], Sequence[View]]], address: Addresses
-) -> list[list[int]]:
-    """Given what each step reads and writes, the fewest earlier ones that it must follow."""
+# The driver's cost for each branch of a graph outgrows the gain in longer programs.
+_MOST_FREE_STEPS = 150
+# A step that moves more than this fills the device by itself.
+_LARGE_STEP_BYTES = 8 << 20
+_SMALL_BUFFER_BYTES = 5 << 20
+
+
+def dependencies(accesses: Sequence[Access], address: Addresses) -> list[list[int]]:
+    """For each step, the fewest earlier ones that it must follow.
+
+    A short program branches freely. A long one runs in two lanes: what lies on a path from one
+    large step to another, and beside it the rest, such as casts of weights and small updates.
+    """
+    after = _without_implied(_clashes(accesses, address))
+    if len(after) <= _MOST_FREE_STEPS:
+        return after
+    sizes = [sum(v.size * v.item_size for v in [*reads, *writes]) for reads, writes, _ in accesses]
+    follows_large = [size > _LARGE_STEP_BYTES for size in sizes]
+    leads_to_large = follows_large.copy()
+    for number, earlier in enumerate(after):
+        follows_large[number] |= any(follows_large[other] for other in earlier)
+    for number in reversed(range(len(after))):
+        for other in after[number]:
+            leads_to_large[other] |= leads_to_large[number]
+    last_in_lane: dict[bool, int] = {}
+    for number, earlier in enumerate(after):
+        lane = follows_large[number] and leads_to_large[number]
+        earlier += [last_in_lane[lane]] if lane in last_in_lane else []
+        last_in_lane[lane] = number
+    return _without_implied(after)
+
+
+def _clashes(accesses: Sequence[Access], address: Addresses) -> Iterator[list[int]]:
     buffers: dict[Buffer, int] = {}
     rows, ends = [], []
-    for number, access in enumerate(accesses):
-        for is_write, views in enumerate(access):
+    for number, (inputs, outputs, scratch) in enumerate(accesses):
+        for is_write, views in enumerate((inputs, [*outputs, *scratch])):
             for view in views:
                 if view.size:
                     start, owner = address(view), buffers.setdefault(view.memory, len(buffers))
@@ -29,9 +60,6 @@ def dependencies(
         ends.append(len(rows))
     starts, stops, writes, wholes, numbers = np.array(rows, np.int64).reshape(-1, 5).T
 
-    found: list[list[int]] = []
-    # Bit j of ancestors[i] says that step i follows step j, directly or not.
-    ancestors: list[int] = []
     for first, last in zip([0, *ends], ends, strict=False):
         clashes = np.zeros(first, bool)
         for start, stop, is_write, whole, _ in rows[first:last]:
@@ -42,11 +70,19 @@ def dependencies(
                 # The parts of a concatenation interleave, but each element is written once.
                 clash &= (wholes[:first] != whole) | (writes[:first] == 0)
             clashes |= clash
+        yield np.unique(numbers[:first][clashes]).tolist()
+
+
+def _without_implied(after: Iterable[list[int]]) -> list[list[int]]:
+    found: list[list[int]] = []
+    # Bit j of ancestors[i] says that step i follows step j, directly or not.
+    ancestors: list[int] = []
+    for earlier in after:
         direct, implied = [], 0
-        for earlier in np.unique(numbers[:first][clashes])[::-1].tolist():
-            if not implied >> earlier & 1:
-                direct.append(earlier)
-                implied |= ancestors[earlier] | 1 << earlier
+        for other in sorted(earlier, reverse=True):
+            if not implied >> other & 1:
+                direct.append(other)
+                implied |= ancestors[other] | 1 << other
         found.append(direct)
         ancestors.append(implied)
     return found
@@ -64,7 +100,7 @@ def delay_reuse(steps: Sequence[Step], spare_bytes: int) -> None:
     waiting: deque[Buffer] = deque()
     held = 0
     for buffer, number in sorted(last.items(), key=lambda item: item[1]):
-        if buffer.nbytes <= spare_bytes // 8:
+        if buffer.nbytes <= _SMALL_BUFFER_BYTES:
             waiting.append(buffer)
             held += buffer.nbytes
             while held > spare_bytes:
