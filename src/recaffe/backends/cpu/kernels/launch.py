@@ -10,8 +10,9 @@ from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.codegen.target import Target
 from recaffe.graph.views import View
 
-# About ten microseconds of work: less is not worth another core's attention.
-_LEAST_CYCLES_A_TASK = 16_000
+# Less is not worth another core's attention, or for the second a further task of its own.
+_LEAST_CYCLES_A_THREAD = 6_000
+_LEAST_CYCLES_A_TASK = 24_000
 _TASKS_A_THREAD = 8
 # A step's `new_scratch`.
 NewScratch = Callable[..., View]
@@ -49,7 +50,8 @@ class Machine(NamedTuple):
         if self.threads == 1:
             return 1
         tasks = min(int(cycles // _LEAST_CYCLES_A_TASK), self.threads * _TASKS_A_THREAD)
-        return tasks - tasks % self.threads if tasks > self.threads else max(tasks, 1)
+        helpers = min(int(cycles // _LEAST_CYCLES_A_THREAD), self.threads)
+        return max(tasks - tasks % self.threads, helpers, 1)
 
 
 def ceil_div(a: int, b: int) -> int:
