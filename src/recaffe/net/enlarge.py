@@ -150,14 +150,16 @@ def _stretch_of(node: Node, stretches: dict[Tensor, _Stretch]) -> _Stretch:
 
 def _common(shape: Shape, values: Sequence[Tensor], stretches: dict[Tensor, _Stretch]) -> _Stretch:
     """On each axis, the least that any of the operands has."""
-    known = [stretches[value] for value in values if value in stretches]
-    if any(len(stretch) != len(shape) for stretch in known):
+    known = {stretches[value] for value in values if value in stretches}
+    if set(map(len, known)) != {len(shape)}:
         raise _Unfit
-    common = known[0]
-    if any(stretch != common for stretch in known):
+    common = next(iter(known))
+    if len(known) > 1:
         common = tuple([min(filter(None, axis), default=None) for axis in zip(*known, strict=True)])
     for value in values:
         stretch = stretches.get(value)
+        if stretch == common and value.shape == shape:
+            continue
         for axis in range(-value.ndim, 0):
             needed = shape[axis] if stretch and stretch[axis] else 1
             if common[axis] and value.shape[axis] != needed:
