@@ -61,6 +61,19 @@ def test_inference_is_close_and_an_overflow_names_its_layer(name):
     assert_close(net.forward(**inputs)["loss"], source.blobs["loss"].data, 5e-3)
 
 
+@pytest.mark.parametrize("region", ["ACROSS_CHANNELS", "WITHIN_CHANNEL"])
+def test_lrn_takes_activations_whose_squares_do_not_fit(name, region):
+    with open("net.prototxt", "w") as file:
+        file.write((NET % 1).replace('"TanH"', f'"LRN" lrn_param {{ norm_region: {region} }}'))
+    exact = caffe.Net("net.prototxt", caffe.TEST, device="reference")
+    exact.save("net.caffemodel")
+    net = caffe.Net("net.prototxt", "net.caffemodel", caffe.TEST, device=name, precision="fp16")
+    for each in (exact, net):
+        each.blobs["data"].data[...] = np.random.default_rng(0).uniform(0, 2000, (4, 8, 6, 6))
+        each.forward()
+    assert_close(net.blobs["second"].data, exact.blobs["second"].data, 1e-2)
+
+
 def test_the_loss_scale_saves_small_gradients_and_shows_in_no_diff(name, monkeypatch):
     exact, mixed = new_solver("reference", "float32", 1e-6), new_solver(name, "fp16", 1e-6)
     expected = movement(exact)

@@ -5,10 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from recaffe.backends.opencl import programs
 from recaffe.demo import datasets, lenet
 from recaffe.formats.schema import pb
 from recaffe.net.net import Net
 from recaffe.solver.solver import Solver
+from tests.backends.pocl import UNOPTIMISED
 from tests.differential.compare import compare
 from tests.support.numbers import assert_close
 
@@ -20,7 +22,9 @@ def test_random_nets_agree_with_caffe(name, oracle, tmp_path, monkeypatch, seed)
     assert counts["strictly"] > 0.9 * counts.total()
 
 
-def test_lenet_learns_the_same_twice_and_moves_to_another_device(name, tmp_path):
+def test_lenet_learns_the_same_twice_and_moves_to_another_device(limited, tmp_path, monkeypatch):
+    monkeypatch.setattr(programs, "_OPTIONS", [x for x in programs._OPTIONS if x != UNOPTIMISED])
+    name = limited().name
     settings, _, _ = lenet.prepare(datasets.find(datasets.SAMPLE), tmp_path, 40)
     settings.net_param.layer[0].data_param.batch_size = 16
     settings.test_interval, settings.test_iter[0] = 1000, 1

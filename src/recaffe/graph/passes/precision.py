@@ -31,6 +31,8 @@ def narrow(function: Function, dtype: str) -> Function:
         narrow_inputs = [value for value in inputs if value.dtype == dtype]
         if isinstance(node.op, ops.Map):
             wanted = output not in exact and any(v.shape == output.shape for v in narrow_inputs)
+            # LRN stores squares, which leave float16's range when an activation passes 255.
+            wanted &= not (dtype == "float16" and inputs == inputs[:1] * 2)
         elif isinstance(node.op, _FOLLOWING):
             wanted = len(narrow_inputs) == len(inputs)
         else:
