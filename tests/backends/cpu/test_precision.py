@@ -35,6 +35,14 @@ def test_bf16_convolution_and_its_gradients(settings):
     case.check("cpu", dw, options=Options("bf16"))
 
 
+def test_bf16_inference_does_not_round_its_outputs():
+    needs(precision.has_bf16)
+    case, _, _, y = ops.convolution_case(*ops.CONVOLUTIONS[5], stable=True)
+    for value in case.arrays:
+        case.arrays[value] = np.round(case.arrays[value] * 4)
+    case.check("cpu", fn.sigmoid(y * 0.01), tolerance=1e-6, options=Options("bf16"))
+
+
 def in_steps(case, x, w, low, high):
     """Inputs and weights on the grids that int8 will choose."""
     case.arrays[x] = case.random.integers(low, high + 1, x.shape).astype(np.float32) / 8
@@ -56,9 +64,8 @@ def kernel_names(case, output, options):
 
 @pytest.mark.parametrize("bounds", [(0, 255), (-127, 127)])
 @pytest.mark.parametrize("number", [1, 5, 7, 9, 12, 15, 16, 24, 26])
-def test_int8_convolution(monkeypatch, number, bounds):
+def test_int8_convolution(number, bounds):
     needs(precision.has_int8)
-    monkeypatch.setattr(precision, "has_bf16", lambda target: False)
     case, x, w, y = ops.convolution_case(*ops.CONVOLUTIONS[number], stable=True)
     options = in_steps(case, x, w, *bounds)
     case.check("cpu", y, tolerance=1e-5, options=options)

@@ -20,7 +20,7 @@ from recaffe.backends.cpu.trial import Trial, time_convolution
 from recaffe.backends.host import HostBackend
 from recaffe.backends.pipeline import Executable, PipelineCompiler
 from recaffe.graph.passes.layout import Step
-from recaffe.graph.passes.precision import narrow
+from recaffe.graph.passes.precision import heads, narrow
 from recaffe.graph.tensor import Function, Node
 
 
@@ -50,7 +50,8 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
             function = quantize(function, self.options.ranges(function))
         dtype = "float32"
         if self._precision != "float32" and precision.has_bf16(self._machine.target):
-            function, dtype = narrow(function, "bfloat16"), "bfloat16"
+            spared = heads(function) if function.stable else ()
+            function, dtype = narrow(function, "bfloat16", spared), "bfloat16"
         return select_kernels(function, self._machine, dtype, self._choose)
 
     def _choose(self, problem: Problem) -> Algorithm:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from recaffe.graph import ops
@@ -16,14 +17,24 @@ _NARROWED = (
 _FOLLOWING = (ops.MaxPool, ops.SumPool, ops.Concat, ops.Pad, *ops.VIEWS)
 
 
-def narrow(function: Function, dtype: str) -> Function:
+def heads(function: Function) -> set[Tensor]:
+    """The values that no convolution waits for, such as a detector's boxes."""
+    awaited: set[Tensor] = set()
+    for node in reversed(function.nodes):
+        if isinstance(node.op, _NARROWED) or not awaited.isdisjoint(node.outputs):
+            awaited.update(node.inputs)
+    return {node.outputs[0] for node in function.nodes} - awaited
+
+
+def narrow(function: Function, dtype: str, spared: Collection[Tensor] = ()) -> Function:
     """Retype what convolutions write, and every value of that size that is computed from it.
 
     The type says how a value is stored if it is: inside a fused kernel it stays float32. Inputs
-    are never retyped, so a heavy op can meet float32 operands, which its back end casts.
+    are never retyped, so a heavy op can meet float32 operands, which its back end casts. What
+    convolutions and maps write to `spared` values stays float32.
     """
     renamed: dict[Tensor, Tensor] = {}
-    exact = {value for _, value in function.updates}
+    exact = {value for _, value in function.updates}.union(spared)
     nodes = []
     for node in function.nodes:
         inputs = tuple([renamed.get(value, value) for value in node.inputs])
@@ -36,7 +47,7 @@ def narrow(function: Function, dtype: str) -> Function:
         elif isinstance(node.op, _FOLLOWING):
             wanted = len(narrow_inputs) == len(inputs)
         else:
-            wanted = isinstance(node.op, _NARROWED)
+            wanted = isinstance(node.op, _NARROWED) and output not in spared
         if wanted and output.dtype == "float32":
             renamed[output] = Tensor(output.graph, output.shape, dtype)
         outputs = tuple([renamed.get(value, value) for value in node.outputs])
