@@ -152,9 +152,12 @@ class LRN(Layer):
             window = Window((size,) * rank, (1,) * rank, (size // 2,) * rank, (1,) * rank)
             return fn.sum_pool(x, window, x.shape[2:])
         channels = x.shape[1]
-        start = replaced((0,) * x.ndim, 1, size // 2)
-        padded = fn.pad(x, start, replaced(x.shape, 1, channels + size - 1))
-        first, *others = (padded.slice(1, shift, shift + channels) for shift in range(size))
+        # More zeros than the window needs, so that devices can store whole aligned vectors.
+        margin = math.ceil(size // 2 / 8) * 8
+        start = replaced((0,) * x.ndim, 1, margin)
+        padded = fn.pad(x, start, replaced(x.shape, 1, channels + 2 * margin))
+        shifts = range(margin - size // 2, margin + size // 2 + 1)
+        first, *others = (padded.slice(1, shift, shift + channels) for shift in shifts)
         return sum(others, first)
 
     def forward(self, call: Call) -> Tops:

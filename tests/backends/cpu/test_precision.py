@@ -12,6 +12,7 @@ from recaffe.errors import UsageError
 from recaffe.graph import functions as fn
 from recaffe.graph.passes.prune import prune
 from recaffe.graph.tensor import Function, Origin
+from recaffe.layers.normalization import standardize
 from tests.backends import test_ops as ops
 from tests.backends.harness import Case
 
@@ -41,6 +42,15 @@ def test_bf16_inference_does_not_round_its_outputs():
     for value in case.arrays:
         case.arrays[value] = np.round(case.arrays[value] * 4)
     case.check("cpu", fn.sigmoid(y * 0.01), tolerance=1e-6, options=Options("bf16"))
+
+
+def test_bf16_keeps_batch_statistics_in_float32():
+    needs(precision.has_bf16)
+    case, _, _, y = ops.convolution_case((3, 6, 5, 5), 8, 1, 1)
+    for value in case.arrays:
+        case.arrays[value] = np.round(case.arrays[value] * 2)
+    _, mean, variance = standardize(y, [0, 2, 3], 1e-5)
+    case.check("cpu", [mean, variance], tolerance=1e-5, options=Options("bf16"))
 
 
 def in_steps(case, x, w, low, high):

@@ -35,12 +35,18 @@ def narrow(function: Function, dtype: str, spared: Collection[Tensor] = ()) -> F
     """
     renamed: dict[Tensor, Tensor] = {}
     exact = {value for _, value in function.updates}.union(spared)
+    # Sums, and what is made of them at their size, such as BatchNorm's mean.
+    statistics: set[Tensor] = set()
     nodes = []
     for node in function.nodes:
         inputs = tuple([renamed.get(value, value) for value in node.inputs])
         output = node.outputs[0]
         narrow_inputs = [value for value in inputs if value.dtype == dtype]
-        if isinstance(node.op, ops.Map):
+        follows_a_sum = any(v in statistics and v.shape == output.shape for v in inputs)
+        if isinstance(node.op, ops.Reduce) or (isinstance(node.op, ops.Map) and follows_a_sum):
+            statistics.add(output)
+            wanted = False
+        elif isinstance(node.op, ops.Map):
             wanted = output not in exact and any(v.shape == output.shape for v in narrow_inputs)
             # LRN stores squares, which leave float16's range when an activation passes 255.
             wanted &= not (dtype == "float16" and inputs == inputs[:1] * 2)
