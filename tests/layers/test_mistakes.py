@@ -31,6 +31,10 @@ def convolution(settings, type="Convolution"):
 
 MISTAKES = [
     (case("Relu"), "no layer type 'Relu'; did you mean 'ReLU'"),
+    (case("Convolutional"), "did you mean 'Convolution'"),
+    (case("DenseCRF"), "a fork of Caffe has it"),
+    (case("VideoData"), "a fork of Caffe has it"),
+    (case("Frobnicate"), "check its spelling"),
     (case("ReLU", "", PAIR), r"2 bottom\(s\), but takes 1"),
     (convolution("kernel_size: 3 stride_h: 2"), "stride_w is missing"),
     (case("Pooling", "kernel_size: 3 stride_h: 2"), "stride_w is missing"),

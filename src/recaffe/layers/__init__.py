@@ -7,6 +7,7 @@ import functools
 import importlib
 
 from recaffe.errors import DefinitionError
+from recaffe.formats.schema import pb
 from recaffe.layers.base import REGISTRY, Layer
 
 _FAMILIES = (
@@ -52,6 +53,17 @@ def layer_class(type_name: str) -> type[Layer]:
     if type_name in known:
         return known[type_name]
     by_lower_case = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(type_name.lower(), by_lower_case, 1)
-    advice = f"did you mean {by_lower_case[nearest[0]]!r}?" if nearest else "check its spelling"
+    if type_name.lower() not in by_lower_case and _has_settings_in_a_fork(type_name):
+        advice = "a fork of Caffe has it, and recaffe does not. Define it with recaffe.layer"
+    elif nearest := difflib.get_close_matches(type_name.lower(), by_lower_case, 1, 0.7):
+        advice = f"did you mean {by_lower_case[nearest[0]]!r}?"
+    else:
+        advice = "check its spelling, or define it with recaffe.layer"
     raise DefinitionError(f"there is no layer type {type_name!r}; {advice}")
+
+
+def _has_settings_in_a_fork(type_name: str) -> bool:
+    from recaffe.formats.schema import bvlc
+
+    ours, theirs = (set(each.LayerParameter.DESCRIPTOR.fields_by_name) for each in (pb, bvlc))
+    return f"{type_name.lower()}param" in {name.replace("_", "") for name in ours - theirs}
