@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +37,7 @@ class Allocation:
 
 class Runtime:
     def __init__(self, index: int) -> None:
-        self.index = index
+        self.index, self._lock = index, threading.RLock()
         facts = cuda.runtime.getDeviceProperties(index)
         self.model: str = facts["name"].decode()
         self.units: int = facts["multiProcessorCount"]
@@ -67,9 +69,11 @@ class Runtime:
         self._pool = cuda.MemoryPool()
         self._kernels: dict[str, Any] = {}
 
-    def current(self) -> Any:
-        """A context in which this is the thread's device. All that follows needs it."""
-        return cuda.Device(self.index)
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this the thread's device, and no other thread's. All that follows needs it."""
+        with self._lock, cuda.Device(self.index):
+            yield
 
     def memory(self) -> Memory:
         return Memory(cuda.runtime.memGetInfo()[0] + self._pool.free_bytes(), self.total_bytes)
