@@ -69,9 +69,9 @@ def faster_rcnn(g: Builder, layer: FasterRcnnDetectionOutput, bottoms: Values, _
 
 
 def proposal(g: Builder, layer: Proposal, bottoms: Values, shapes: Shapes) -> Values:
-    settings, count = layer.read_settings(), len(layer._anchors)
+    settings, count = layer.read_settings(), len(layer.anchors)
     y, x = np.indices(shapes[0][2:]) * settings.feat_stride
-    anchors = (np.stack([x, y, x, y], -1)[:, :, None] + layer._anchors).reshape(1, -1, 4)
+    anchors = (np.stack([x, y, x, y], -1)[:, :, None] + layer.anchors).reshape(1, -1, 4)
     scores = g.Transpose(bottoms[0].slice(1, count, 2 * count), perm=[0, 2, 3, 1]).reshape(1, -1)
     offsets = g.Transpose(bottoms[1], perm=[0, 2, 3, 1]).reshape(1, -1, 4)
     info = bottoms[2].reshape(-1)

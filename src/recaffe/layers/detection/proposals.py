@@ -42,11 +42,11 @@ class Proposal(HostLayer):
         widths = np.round(settings.base_size / np.sqrt(ratios))
         sides = np.stack([widths * scales, np.round(widths * ratios) * scales], -1).reshape(-1, 2)
         anchors = (settings.base_size - 1 + np.hstack([1 - sides, sides - 1])) / 2
-        self._anchors = anchors.astype(np.float32)
+        self.anchors = anchors.astype(np.float32)
         return ()
 
     def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
-        (scores, offsets, info), count = shapes, len(self._anchors)
+        (scores, offsets, info), count = shapes, len(self.anchors)
         size = scores[2:]
         if len(size) != 2 or (scores, offsets) != ((1, 2 * count, *size), (1, 4 * count, *size)):
             raise ShapeError(
@@ -60,10 +60,10 @@ class Proposal(HostLayer):
     def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
         self.expected_results([bottom.shape for bottom in bottoms])
         settings, (rows, columns) = self._settings, bottoms[0].shape[2:]
-        scores = bottoms[0][0, len(self._anchors) :].transpose(1, 2, 0).ravel()
+        scores = bottoms[0][0, len(self.anchors) :].transpose(1, 2, 0).ravel()
         offsets = bottoms[1][0].transpose(1, 2, 0).reshape(-1, 4)
         y, x = np.indices((rows, columns), np.float32) * settings.feat_stride
-        anchors = np.stack([x, y, x, y], -1)[:, :, None] + self._anchors
+        anchors = np.stack([x, y, x, y], -1)[:, :, None] + self.anchors
         height, width, scale = self.image_info(bottoms[2].flat[:3])
 
         boxes = coding.decode(offsets, anchors.reshape(-1, 4), coding.FASTER_RCNN)
