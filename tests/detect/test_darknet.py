@@ -4,9 +4,13 @@ import cv2
 import numpy as np
 import pytest
 
+import caffe
+import recaffe
 from recaffe import dnn
+from recaffe.cli.main import main
 from recaffe.errors import DefinitionError, FileError
 from recaffe.formats.darknet import read_darknet, read_darknet_weights
+from recaffe.formats.prototxt import to_text
 from tests.detect.models import random_weights, write_cfg
 from tests.support.numbers import assert_close
 
@@ -138,3 +142,22 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, change, message):
     weights.write_bytes(change(weights.read_bytes()))
     with pytest.raises(FileError, match=message):
         read_darknet_weights(weights, read_darknet(cfg))
+
+
+def test_every_way_to_make_a_net_takes_darknets_files(tmp_path, capsys):
+    cfg = write_cfg(tmp_path / "model.cfg", MODELS["uneven shortcuts"], 8, 8)
+    weights, saved = random_weights(cfg, tmp_path / "model.weights"), tmp_path / "m.caffemodel"
+    x = np.random.default_rng(0).random((1, 3, 8, 8), np.float32)
+    peer = cv2.dnn.readNetFromDarknet(str(cfg), str(weights))
+    peer.setInput(x)
+    net = caffe.Net(cfg, weights, caffe.TEST)
+    assert_close(*net.forward(data=x).values(), peer.forward(), 1e-4)
+    net.save(saved)
+    for path in (weights, saved):
+        assert_close(recaffe.load(cfg, path)(x), peer.forward(), 1e-4)
+    assert main("caffe", ["time", "-model", str(cfg), "-iterations", "1"]) == 0
+    assert "conv_0" in capsys.readouterr().err
+
+    (tmp_path / "m.prototxt").write_text(to_text(read_darknet(cfg).definition))
+    with pytest.raises(FileError, match=r"If it is Darknet's, give its \.cfg"):
+        recaffe.load(tmp_path / "m.prototxt", weights)

@@ -6,8 +6,6 @@ import numpy as np
 
 from recaffe.formats.prototxt import parse_net
 from recaffe.formats.schema import pb
-from recaffe.inspection.reading import read_model
-from recaffe.net.loading import load_layers
 from recaffe.net.net import Net
 from tests.differential.generator import draw
 from tests.support import references
@@ -28,9 +26,8 @@ TRAINED = _trained_models() or [("absent", "absent")]
 
 
 def load(definition, weights):
-    model = read_model(definition)
-    net = Net(model.definition, pb.TEST, device="reference")
-    load_layers(net.sites, model.read_weights(weights), str(weights))
+    net = Net(definition, pb.TEST, device="reference")
+    net.load_weights(weights)
     return net
 
 

@@ -17,7 +17,7 @@ from recaffe.backends.base import Options
 from recaffe.data.threads import map_on_threads
 from recaffe.errors import UsageError
 from recaffe.formats.files import PathLike
-from recaffe.formats.prototxt import read_net
+from recaffe.formats.models import read_definition
 from recaffe.formats.schema import Message, pb
 from recaffe.net.net import Net
 
@@ -36,7 +36,8 @@ def load(
 
     `outputs` names the blobs to return, by default those that no layer reads.
     """
-    loaded = Model(read_net(model), os.fspath(model), weights, device, Options(precision), outputs)
+    definition = read_definition(model)
+    loaded = Model(definition, os.fspath(model), weights, device, Options(precision), outputs)
     if weights is None and loaded._net.learnables:
         raise UsageError(f"{model} has layers with weights; give their caffemodel too")
     return loaded

@@ -8,7 +8,7 @@ import argparse
 from recaffe.cli.flags import Parser
 from recaffe.errors import DefinitionError
 from recaffe.formats.drawing import DIRECTIONS, draw_net_to_file
-from recaffe.formats.prototxt import read_net
+from recaffe.formats.models import read_definition
 from recaffe.formats.schema import pb
 
 _PHASES = {"TRAIN": pb.TRAIN, "TEST": pb.TEST, "ALL": None}
@@ -23,7 +23,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    net = read_net(flags.net)
+    net = read_definition(flags.net)
     print(f"Drawing net to {flags.image}")
     try:
         draw_net_to_file(net, flags.image, flags.rankdir, _PHASES[flags.phase], flags.display_lrm)

@@ -7,13 +7,12 @@ from recaffe.cli import models
 from recaffe.cli.flags import Parser
 from recaffe.errors import UsageError
 from recaffe.formats.files import PathLike
+from recaffe.formats.models import read_definition
 from recaffe.formats.schema import pb
 from recaffe.graph.ops import Shape
 from recaffe.inspection.inputs import resize_inputs
 from recaffe.inspection.mistakes import find_mistakes
-from recaffe.inspection.reading import read_model
 from recaffe.inspection.survey import Survey
-from recaffe.net.loading import load_layers
 from recaffe.net.net import Net
 
 
@@ -62,10 +61,10 @@ def survey(flags: argparse.Namespace) -> Survey:
 
 
 def trained_net(flags: argparse.Namespace) -> Net:
-    definition, read_weights = read_model(flags.model)
+    definition = read_definition(flags.model)
     resize_inputs(definition.layer, dict(flags.shape or ()), flags.model)
     net = Net(definition, pb.TEST, flags.level, flags.stage, device="reference", origin=flags.model)
-    load_layers(net.sites, read_weights(flags.weights), flags.weights)
+    net.load_weights(flags.weights)
     return net
 
 

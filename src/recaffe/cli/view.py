@@ -17,7 +17,6 @@ from recaffe.cli.flags import Parser, at_least
 from recaffe.errors import DefinitionError, UsageError
 from recaffe.formats.atomic import atomic_file
 from recaffe.inspection.survey import Survey
-from recaffe.net.loading import load_layers
 from recaffe.net.net import Net
 
 QUIET = True
@@ -66,5 +65,5 @@ def _timed(survey: Survey, flags: argparse.Namespace) -> tuple[list[Timing], str
         origin=flags.model,
     )
     if flags.weights:
-        load_layers(net.sites, survey.read_weights(flags.weights), flags.weights)
+        net.load_weights(flags.weights)
     return time.measure(net, net.forward, flags.iterations)[1], net.backend.name

@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from recaffe.backends.base import Options
 from recaffe.detection.frames import Footage, Frame, open_footage, read_ahead
-from recaffe.detection.loading import darknet_net
 from recaffe.detection.names import class_names
 from recaffe.detection.pixels import Placement, place, resample
 from recaffe.detection.readouts import Readout, YoloHeads, caffe_readout
@@ -23,6 +21,7 @@ from recaffe.errors import UsageError
 from recaffe.formats.darknet import read_darknet
 from recaffe.formats.files import PathLike
 from recaffe.formats.images import Pixels, read_image
+from recaffe.formats.models import is_darknet
 from recaffe.formats.prototxt import read_net
 from recaffe.formats.schema import Message, pb
 from recaffe.net.net import Net
@@ -77,14 +76,14 @@ class Detector:
         options = Options(precision)
         settings: dict[str, Any] = {"device": device, "options": options, "onlookers": False}
         self._readout: Readout
-        if is_darknet := Path(model).suffix.lower() == ".cfg":
+        if is_darknet(model):
             darknet = read_darknet(model)
             if not darknet.outputs:
                 raise UsageError(f"{model} is not a detector: it has no [yolo] or [region]")
             if anchors is not None:
                 raise UsageError(f"{model} has its own anchors; give none")
             _set_input(darknet.definition, size, model)
-            self._net = darknet_net(darknet, weights, **settings)
+            self._net = Net(darknet.definition, pb.TEST, origin=model, **settings)
             heads = {output.blob: output.head for output in darknet.outputs}
             self._readout = YoloHeads(self._net, heads, channels_last=True)
             letterbox = darknet.letterbox if letterbox is None else letterbox
@@ -94,7 +93,7 @@ class Detector:
             _set_thresholds(definition, confidence, nms)
             self._net = Net(definition, pb.TEST, origin=model, **settings)
             self._readout = caffe_readout(self._net, anchors)
-            self._net.load_weights(weights)
+        self._net.load_weights(weights)
         readout, self._letterbox = self._readout, bool(letterbox)
         self._input = self._net.blobs[self._net.inputs[0]]
         # The name of each label; empty if none were given.
@@ -110,7 +109,7 @@ class Detector:
         self._mean *= channels // len(self._mean)
         self._scale = (1 / 255 if readout.is_yolo else 1) if scale is None else scale
         self._rgb = readout.is_yolo if rgb is None else rgb
-        if mean is None and scale is None and not is_darknet:
+        if mean is None and scale is None and not is_darknet(model):
             logger.warning(
                 "%s does not say how its images were prepared. Assuming %s, a mean of %s and a "
                 "scale of %g; if little is found, give those of its training.",

@@ -13,16 +13,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from recaffe.detection.loading import darknet_net
 from recaffe.dnn.net import Array, Layer, Net
 from recaffe.errors import UsageError
-from recaffe.formats.darknet import DarknetOutput, read_darknet
+from recaffe.formats.darknet import DarknetOutput, read_darknet, read_darknet_weights
 from recaffe.formats.files import PathLike
 from recaffe.formats.prototxt import read_net
 from recaffe.formats.schema import Message, pb
 from recaffe.layers.detection import yolo_boxes
 from recaffe.layers.detection.boxes import suppress
 from recaffe.net import net as engine
+from recaffe.net.loading import load_layers
 from recaffe.net.wiring import select_layers
 
 # A file's name, or its contents.
@@ -63,7 +63,10 @@ def readNetFromCaffe(prototxt: Source, caffeModel: Source = "") -> Net:
 def readNetFromDarknet(cfgFile: Source, darknetModel: Source = "") -> Net:
     with _as_file(cfgFile, "cfg") as cfg, _as_file(darknetModel, "weights") as weights:
         model = read_darknet(cfg, _OPENCV_EPS)
-        net = darknet_net(model, weights)
+        net = engine.Net(model.definition, pb.TEST, origin=cfg)
+        if weights:
+            stored = read_darknet_weights(weights, model)
+            load_layers(net.sites, stored, os.fspath(weights))
     heads, layers, outputs = {output.blob: output for output in model.outputs}, [], []
     for layer in model.definition.layer[1:]:
         if "/" not in layer.name:

@@ -16,13 +16,13 @@ import numpy as np
 from recaffe import backends
 from recaffe.errors import FileError, RecaffeError
 from recaffe.formats.files import PathLike
+from recaffe.formats.models import read_definition, read_weights_of
 from recaffe.formats.schema import Message, pb
 from recaffe.graph.cost import flops
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Node
 from recaffe.inspection.inputs import Shapes, as_input, likely_shapes, resize_inputs
 from recaffe.inspection.problems import Problems
-from recaffe.inspection.reading import read_model
 from recaffe.layers.base import BlobLayer, Context
 from recaffe.layers.providers import class_of
 from recaffe.net.build import Builder
@@ -75,7 +75,7 @@ class Survey:
         shapes: Shapes | None = None,
     ) -> None:
         self.origin, self.weights, self.problems = str(model), weights, Problems()
-        definition, self.read_weights = read_model(model)
+        definition = read_definition(model)
         self.definition: Message = definition
         state = definition.state
         if phase is not None:
@@ -97,7 +97,7 @@ class Survey:
         self._set_up(layers)
         self._measure()
         if weights:
-            stored = self.read_weights(weights)
+            stored = read_weights_of(model, weights)
             with self.problems.gathering():
                 load_layers(self.sites, stored, str(weights))
 

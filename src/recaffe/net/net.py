@@ -19,9 +19,9 @@ from recaffe.backends.base import Options
 from recaffe.errors import DefinitionError, DeviceError, DivergenceError, ShapeError, UsageError
 from recaffe.formats.extensions import unsupported_fields
 from recaffe.formats.files import PathLike
-from recaffe.formats.prototxt import read_net
+from recaffe.formats.models import read_definition, read_weights_of
 from recaffe.formats.schema import Message, pb
-from recaffe.formats.weights import read_weights, write_weights
+from recaffe.formats.weights import write_weights
 from recaffe.layers.base import BlobLayer, Context, HostLayer
 from recaffe.net import calibration as int8
 from recaffe.net import seeds
@@ -64,7 +64,7 @@ class Net:
         world: int = 1,
     ) -> None:
         if isinstance(definition, str | os.PathLike):
-            origin, definition = definition, read_net(definition)
+            origin, definition = definition, read_definition(definition)
         self.origin = os.fspath(origin)
         self.definition: Message = copy.deepcopy(definition)
         self.name: str = definition.name
@@ -244,7 +244,7 @@ class Net:
             learnable.blob.diff_cell.clear()
 
     def load_weights(self, path: PathLike) -> None:
-        stored = read_weights(path)
+        stored = read_weights_of(self.origin, path)
         ranges = int8.ranges_beside(self.sites, path) if self._seeks_calibration else None
         load_layers(self.sites, stored, os.fspath(path))
         if ranges:
