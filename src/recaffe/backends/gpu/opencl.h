@@ -25,10 +25,6 @@ FUNCTION ushort to_float16(float x) {
     __asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
 }
-#elif defined(cl_khr_fp16)
-#pragma OPENCL EXTENSION cl_khr_fp16 : enable
-FUNCTION float from_float16(ushort bits) { return (float)as_half(bits); }
-FUNCTION ushort to_float16(float x) { return as_ushort(convert_half_rte(x)); }
 #else
 FUNCTION float from_float16(ushort bits) { return vload_half(0, (const half*)&bits); }
 FUNCTION ushort to_float16(float x) {

@@ -117,10 +117,12 @@ class OpenClBackend(Backend):
             executable.run(None)
 
     def spoil(self, view: View) -> None:
-        """Fill a view's whole allocation with NaN."""
+        """Fill a view's whole allocation with bits that are NaN in every float type."""
         with explained(self.name):
             buffer = view.memory.buffer
-            cl.enqueue_fill_buffer(self.queue, buffer, np.int32(-1), 0, buffer.size // 4 * 4)
+            cl.enqueue_fill_buffer(
+                self.queue, buffer, np.array([-1], np.int32), 0, buffer.size // 4 * 4
+            )
 
     def synchronize(self) -> None:
         self._check_process()

@@ -23,6 +23,13 @@ def _is_done(event: cl.Event) -> bool:
     return event.command_execution_status <= cl.command_execution_status.COMPLETE
 
 
+def _map(
+    queue: cl.CommandQueue, buffer: cl.Buffer, use: cl.map_flags, start: int, size: int
+) -> Any:
+    """Bytes whose `base` unmaps them. PyOpenCL's annotation leaves out the event that follows."""
+    return cl.enqueue_map_buffer(queue, buffer, use, start, (size,), np.dtype(np.uint8))[0]
+
+
 class Transfers:
     """For a device that shares the host's memory, whose buffers are simply mapped."""
 
@@ -45,17 +52,14 @@ class Transfers:
             )
 
     def read(self, buffer: cl.Buffer, start: int, target: Bytes) -> None:
-        mapped = self._map(buffer, cl.map_flags.READ, start, target.size)
+        mapped = _map(self._queue, buffer, cl.map_flags.READ, start, target.size)
         with mapped.base:
             target[:] = mapped
 
     def _write_large(self, buffer: cl.Buffer, start: int, source: Bytes) -> None:
-        mapped = self._map(buffer, cl.map_flags.WRITE_INVALIDATE_REGION, start, source.size)
+        mapped = _map(self._queue, buffer, cl.map_flags.WRITE_INVALIDATE_REGION, start, source.size)
         with mapped.base:
             mapped[:] = source
-
-    def _map(self, buffer: cl.Buffer, flags: int, start: int, size: int) -> Any:
-        return cl.enqueue_map_buffer(self._queue, buffer, flags, start, (size,), np.uint8)[0]
 
 
 class StagedTransfers(Transfers):
@@ -101,7 +105,5 @@ class StagedTransfers(Transfers):
             placed.wait()
             return pinned, staging
         host = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, _CHUNK_BYTES)
-        mapped, _ = cl.enqueue_map_buffer(
-            self._bus, host, cl.map_flags.WRITE, 0, (_CHUNK_BYTES,), np.uint8
-        )
-        return mapped, cl.Buffer(context, cl.mem_flags.READ_WRITE, _CHUNK_BYTES)
+        pinned = _map(self._bus, host, cl.map_flags.WRITE, 0, _CHUNK_BYTES)
+        return pinned, cl.Buffer(context, cl.mem_flags.READ_WRITE, _CHUNK_BYTES)

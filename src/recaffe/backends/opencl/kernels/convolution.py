@@ -38,10 +38,10 @@ def launches(
     if isinstance(op, ops.ConvolutionWeightGradient):
         y = grouped(inputs[1], 1, groups)
         windows = _windows(x, window, y.shape[_SPACE:])
-        batch, places, taps = windows.axes
+        batch, rows, terms = windows.axes
         return multiplier(
             Matrix(y, Axes((1,), (2,), (0, *space))),
-            windows._replace(axes=Axes(batch, taps, places)),
+            windows._replace(axes=Axes(batch, terms, rows)),
             seen_through(epilogue, lambda view: grouped(view, 0, groups)),
             Axes((0,), (1,), (*space, 2)),
         )
@@ -54,7 +54,8 @@ def launches(
     found: list[Launch] = []
     weights = weights.permute((0, 2, 1, *space))
     for phase in itertools.product(*map(_phases, epilogue.outputs[0].shape[_SPACE:], *window)):
-        places, taps, pad, dilation = zip(*phase, strict=True)
+        places, taps = [axis.places for axis in phase], [axis.taps for axis in phase]
+        pad, dilation = tuple([axis.pad for axis in phase]), tuple([x.dilation for x in phase])
         part = seen_through(epilogue, functools.partial(_sampled, ranges=places))
         unstrided = Window(tuple(map(len, taps)), (1,) * len(space), pad, dilation)
         found += _convolve(multiplier, x, _sampled(weights, taps), unstrided, part)
