@@ -186,3 +186,24 @@ def test_weights_cannot_follow_a_change_of_shape(tmp_path):
 def test_a_mistake_in_the_function_is_named(mistake, message):
     with pytest.raises(UsageError, match=message):
         mistake()
+
+
+def test_operators_mean_what_numpys_do(tmp_path, device):
+    def formulas(x, y, where):
+        return [
+            where(x == 0, 7, x),
+            (x == y) * 3 + (x != 1) * y,
+            np.arange(3) * x + np.ones((2, 1)),
+            2**x + (x + 1) ** y,
+            x.sum(1).reshape((-1, 1)) + x.mean(0) + x.max(-1).reshape((2, -1)),
+        ]
+
+    recaffe.layer("Formulas")(lambda x, y: formulas(x, y, ops.where))
+    tops = layer("Formulas", "f", "x y", "a b c d e")
+    net = build(tmp_path, FORCED, given("x", 2, 3), given("y", 2, 3), tops)
+    x, y = np.array([[0.0, 1, 2], [2, 0, 1]]), np.array([[0.0, 2, 2], [1, 1, 1]])
+    results = net.forward(x=x, y=y)
+    for name, expected in zip("abcde", formulas(x, y, np.where), strict=True):
+        assert_close(results[name], expected)
+    diffs = {name: np.full((2, 3), name == "d") for name in "abcde"}
+    assert_close(net.backward(**diffs)["x"], np.log(2) * 2**x + y * (x + 1) ** (y - 1))

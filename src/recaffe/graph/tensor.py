@@ -42,6 +42,8 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.origins: tuple[Origin, ...] = ()
+        # Passes tell tensors apart with `==`. In a user's function it must mean what NumPy's does.
+        self.compares_elements = False
 
     def input(self, shape: Sequence[int], dtype: str = "float32") -> Tensor:
         """A value that no node computes."""
@@ -74,7 +76,7 @@ class Graph:
 
 
 class Tensor:
-    """An immutable value. Operators broadcast as NumPy's do; `==` compares identity."""
+    """An immutable value. Operators broadcast as NumPy's do; for `==`, see `Graph`."""
 
     __slots__ = ("dtype", "graph", "shape")
     # Makes NumPy scalars defer to our reflected operators.
@@ -126,7 +128,12 @@ class Tensor:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def __pow__(self, exponent: float) -> Tensor:
+    def __rpow__(self, base: float) -> Tensor:
+        return elementwise("pow", self.graph.constant(base), self)
+
+    def __pow__(self, exponent: Operand) -> Tensor:
+        if isinstance(exponent, _ARRAYS):
+            return elementwise("pow", self, exponent)
         if exponent == 0:
             return self.graph.full(self.shape, 1)
         if exponent in (1, 2):
@@ -136,6 +143,14 @@ class Tensor:
         if exponent in (-1, -0.5):
             return 1 / self**-exponent
         return elementwise("pow", self, exponent)
+
+    def __eq__(self, other: Any) -> Any:
+        return elementwise("eq", self, other) if self.graph.compares_elements else self is other
+
+    def __ne__(self, other: Any) -> Any:
+        return elementwise("ne", self, other) if self.graph.compares_elements else self is not other
+
+    __hash__ = object.__hash__
 
     def __lt__(self, other: Operand) -> Tensor:
         return elementwise("lt", self, other)
@@ -166,11 +181,14 @@ class Tensor:
         return self if shape == self.shape else self.graph.apply(ops.Map(COPY), (self,), shape)
 
     def reshape(self, shape: Sequence[int]) -> Tensor:
-        shape = tuple(shape)
+        """One size may be -1, for what the others leave."""
+        shape = asked = tuple(shape)
+        if shape.count(-1) == 1 and (rest := -math.prod(shape)) > 0:
+            shape = replaced(shape, shape.index(-1), self.size // rest)
         if shape == self.shape:
             return self
         if math.prod(shape) != self.size or min(shape, default=0) < 0:
-            raise ShapeMismatch(f"cannot reshape {self.shape} to {shape}")
+            raise ShapeMismatch(f"cannot reshape {self.shape} to {asked}")
         return self.graph.apply(ops.Reshape(), (self,), shape, self.dtype)
 
     def permute(self, axes: Sequence[int]) -> Tensor:
@@ -199,17 +217,25 @@ class Tensor:
         zeros = (0,) * self.ndim
         return self.box(replaced(zeros, axis, start), replaced(self.shape, axis, stop - start))
 
-    def sum(self, axes: Sequence[int] | None = None) -> Tensor:
+    def sum(self, axes: Axes | None = None) -> Tensor:
         """The reduced axes (all by default) stay, with size 1."""
         return self._reduce("sum", axes)
 
-    def max(self, axes: Sequence[int] | None = None) -> Tensor:
+    def mean(self, axes: Axes | None = None) -> Tensor:
+        """The reduced axes (all by default) stay, with size 1."""
+        total = self.sum(axes)
+        return total * (total.size / max(self.size, 1))
+
+    def max(self, axes: Axes | None = None) -> Tensor:
         """The reduced axes (all by default) stay, with size 1."""
         return self._reduce("max", axes)
 
-    def _reduce(self, kind: Any, axes: Sequence[int] | None) -> Tensor:
+    def _reduce(self, kind: Any, axes: Axes | None) -> Tensor:
         shape = list(self.shape)
+        axes = [axes] if isinstance(axes, int) else axes
         for axis in range(self.ndim) if axes is None else axes:
+            if not -self.ndim <= axis < self.ndim:
+                raise ShapeMismatch(f"{self.shape} has no axis {axis}")
             shape[axis] = 1
         if tuple(shape) == self.shape:
             return self
@@ -217,6 +243,8 @@ class Tensor:
 
 
 Operand = Tensor | float
+Axes = int | Sequence[int]
+_ARRAYS = Tensor, np.ndarray
 
 
 @dataclass
@@ -239,10 +267,12 @@ class Function:
 
 
 def elementwise(name: str, *operands: Operand) -> Tensor:
-    """A map of one scalar operation over tensors and numbers."""
+    """A map of one scalar operation over tensors, arrays and numbers."""
     tensors: list[Tensor] = []
     instructions = []
     for operand in operands:
+        if isinstance(operand, np.ndarray) and operand.ndim:
+            operand = next(o for o in operands if isinstance(o, Tensor)).graph.constant(operand)
         if isinstance(operand, Tensor):
             instructions.append(Instruction("load", (), len(tensors)))
             tensors.append(operand)
@@ -276,4 +306,4 @@ def replaced(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def _is(operand: Operand, number: float) -> bool:
-    return not isinstance(operand, Tensor) and operand == number
+    return not isinstance(operand, _ARRAYS) and operand == number

@@ -83,9 +83,11 @@ class Custom(Layer):
 
     def _trace(self, current: Tracing, bottoms: Sequence[Tensor]) -> Sequence[Tensor]:
         token = _tracing.set(current)
+        current.graph.compares_elements = True
         try:
             result = type(self).function(*bottoms, **self._keywords)
         finally:
+            current.graph.compares_elements = False
             _tracing.reset(token)
         tops = result if isinstance(result, tuple | list) else [result]
         wanted = max(len(self.definition.top), 1)
