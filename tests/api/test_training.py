@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import recaffe
-from recaffe.errors import UsageError
+from recaffe.data.source import Source
+from recaffe.errors import DeviceError, UsageError
 from tests.support.commands import run
 from tests.support.datasets import noise, write_database
 from tests.support.numbers import assert_close
@@ -113,3 +114,23 @@ def test_a_training_that_nobody_runs_says_so():
     with pytest.warns(RuntimeWarning, match="trained nothing"):
         recaffe.train("solver", device="reference")
         gc.collect()
+
+
+def test_it_takes_several_weight_files_and_a_lone_callback(tmp_path):
+    for count in (1, 2):
+        recaffe.train("solver", max_iter=count, device="reference").run().save(f"after{count}")
+    heard = []
+    files = ["after1", tmp_path / "after2"]
+    training = recaffe.train("solver", weights=files, callbacks=heard.append, base_lr=0, max_iter=1)
+    training.run().save("kept")
+    assert (tmp_path / "kept").read_bytes() == (tmp_path / "after2").read_bytes()
+    assert heard[-1].iteration == 1
+
+
+def test_a_batch_beyond_memory_is_refused_before_any_of_it_is_loaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(Source, "__next__", lambda source: pytest.fail("it began to load"))
+    text = (tmp_path / "net.prototxt").read_text()
+    wide = text.replace("batch_size: 8", "batch_size: 2000000000")
+    write(tmp_path, wide.replace("num_output: 2", "num_output: 32"))
+    with pytest.raises(DeviceError, match=r"batch of 2000000000 needs .* GiB.* iter_size"):
+        recaffe.train("solver").run()

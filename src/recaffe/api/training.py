@@ -37,20 +37,23 @@ class Progress:
     test_net: int = 0
 
 
+Callback = Callable[[Progress], object]
+
+
 def train(
     solver: PathLike,
     *,
-    weights: PathLike | None = None,
+    weights: PathLike | Iterable[PathLike] | None = None,
     resume: PathLike | None = None,
     device: str | None = None,
     precision: str = "float32",
-    callbacks: Iterable[Callable[[Progress], object]] = (),
+    callbacks: Callback | Iterable[Callback] = (),
     **settings: Any,
 ) -> Training:
     """Prepare what `caffe train` would do. Loop over the result, or call its `run`.
 
-    Start from the `weights` of a caffemodel, or `resume` from a solverstate. Other keywords
-    replace the solver file's settings, as in `max_iter=100`.
+    Start from the `weights` of a caffemodel or several, or `resume` from a solverstate. Other
+    keywords replace the solver file's settings, as in `max_iter=100`.
     """
     if weights is not None and resume is not None:
         raise UsageError("give weights to fine-tune or resume to go on, but not both")
@@ -61,9 +64,9 @@ def train(
     built = engine.Solver(
         definition, origin=solver, device=device, options=Options(precision), onlookers=False
     )
-    if weights is not None:
-        built.net.load_weights(weights)
-    return Training(built, resume, list(callbacks))
+    for path in [weights] if isinstance(weights, str | os.PathLike) else weights or ():
+        built.net.load_weights(path)
+    return Training(built, resume, [callbacks] if callable(callbacks) else list(callbacks))
 
 
 def _override(definition: Message, settings: Mapping[str, Any]) -> None:
@@ -89,7 +92,7 @@ class Training:
         self,
         solver: engine.Solver,
         resume: PathLike | None,
-        callbacks: Sequence[Callable[[Progress], object]],
+        callbacks: Sequence[Callback],
     ) -> None:
         self._solver, self._has_begun = solver, False
         self._news = _news(solver, resume, callbacks)
@@ -140,7 +143,7 @@ class Training:
 def _news(
     solver: engine.Solver,
     resume: PathLike | None,
-    callbacks: Sequence[Callable[[Progress], object]],
+    callbacks: Sequence[Callback],
 ) -> Iterator[Progress]:
     waiting: deque[Progress] = deque()
     last = solver.progress

@@ -8,6 +8,7 @@ from typing import Protocol
 from recaffe.backends.base import Compiler
 from recaffe.errors import DivergenceError
 from recaffe.graph import functions as fn
+from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Origin, Tensor
 from recaffe.net.blob import WORTH_CHECKING, Blob
 from recaffe.net.cache import Pass, PassCache
@@ -156,16 +157,25 @@ class Planner:
         """Those that belong to no blob and no layer."""
         return [self.random_key, self.loss_fault.cell, *self._saved_cells.values()]
 
+    def check_before_loading(self, segment: Segment) -> None:
+        """A plan waits for its first batch, which may itself be too large to load."""
+        # Without inputs, the blobs still have the shapes that they were built with.
+        if not self._has_planned and all(s.layer.definition.type != "Input" for s in self.sites):
+            self._check_room(segment, {}, self.expects_backward)
+
     def _check_memory(self, trace: Trace, segment: Segment, backward: bool) -> None:
         if 8 * sum([value.size for value in trace.data.values()]) > WORTH_CHECKING:
             shapes = {blob: value.shape for blob, value in trace.data.items()}
-            keeps_all = self.keeps_everything
-            needed = least_bytes(segment.sites, shapes, keeps_all=keeps_all, backward=backward)
-            tops = (shapes.get(top, top.shape) for site in self.sites for top in site.tops)
-            batch = next((shape[0] for shape in tops if shape), 1)
-            with errors_at(self._origin):
-                check_room(self.random_key.backend, needed, batch, is_first=not self._has_planned)
+            self._check_room(segment, shapes, backward)
         self._has_planned = True
+
+    def _check_room(self, segment: Segment, shapes: dict[Blob, Shape], backward: bool) -> None:
+        keeps_all = self.keeps_everything
+        needed = least_bytes(segment.sites, shapes, keeps_all=keeps_all, backward=backward)
+        tops = (shapes.get(top, top.shape) for site in self.sites for top in site.tops)
+        batch = next((shape[0] for shape in tops if shape), 1)
+        with errors_at(self._origin):
+            check_room(self.random_key.backend, needed, batch, is_first=not self._has_planned)
 
     def _trace_forward(self, segment: Segment) -> Trace:
         trace = self.new_trace()

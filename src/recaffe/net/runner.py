@@ -234,6 +234,8 @@ class Runner:
 
     def _call_hosts(self, segment: Segment) -> None:
         for site, layer in segment.hosts:
+            if not site.bottoms:
+                self.planner.check_before_loading(segment)
             read = [site.bottoms[index] for index in layer.host_bottoms]
             with errors_at(site.place):
                 results = layer.call_host([blob.data_cell.peek(blob.shape) for blob in read])
