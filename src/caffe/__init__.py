@@ -83,7 +83,7 @@ __all__ = [
     "to_proto",
 ]
 
-_SUBMODULES = ("classifier", "coord_map", "detector", "draw", "io", "net_spec", "pycaffe")
+_SUBMODULES = ("_caffe", "classifier", "coord_map", "detector", "draw", "io", "net_spec", "pycaffe")
 _HOMES = {
     "pycaffe": "Layer Net",
     "_parallel": "NCCL has_nccl set_multiprocess set_solver_count set_solver_rank solver_count "

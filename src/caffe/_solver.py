@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -23,7 +24,7 @@ class Solver:
         self, filename: PathLike, *, device: str | None = None, precision: str = "float32"
     ) -> None:
         self._solver = solver = engine.Solver(
-            filename,
+            os.fsdecode(filename),
             device=device or chosen_device(),
             options=Options(precision),
             solver_type=self._type,
@@ -55,14 +56,14 @@ class Solver:
 
     def solve(self, resume_file: PathLike | None = None) -> None:
         """Train up to `max_iter`, from a solverstate if one is given."""
-        self._solver.solve(resume_file)
+        self._solver.solve(None if resume_file is None else os.fsdecode(resume_file))
 
     def apply_update(self) -> None:
         """Update the weights from their diffs as they stand, and count an iteration."""
         self._solver.apply_update()
 
     def restore(self, state_file: PathLike) -> None:
-        self._solver.restore(state_file)
+        self._solver.restore(os.fsdecode(state_file))
 
     def snapshot(self) -> None:
         self._solver.snapshot()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from itertools import zip_longest
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from caffe._parallel import NCCL
 from caffe._process import chosen_device
 from recaffe.backends.base import Options
-from recaffe.errors import UsageError
+from recaffe.errors import ShapeError, UsageError
 from recaffe.formats.files import PathLike
 from recaffe.layers.python import BlobVec, Layer, Python
 from recaffe.net import net as engine
@@ -24,10 +26,23 @@ __all__ = ["Blob", "Layer", "Net"]
 
 Arrays = dict[str, NDArray[np.float32]]
 _Net = TypeVar("_Net", bound="Net")
+# Scripts from Python 2 encode their paths, and pycaffe takes them so.
+_PATHS = str, bytes, os.PathLike
+_CALL = "call Net(definition, caffe.TEST, weights=file)"
 
 
 class UnknownLayerError(UsageError, ValueError):
     """pycaffe raises ValueError for a `start` or `end` that names no layer."""
+
+
+class UnknownBlobError(UsageError, KeyError):
+    """pycaffe raises KeyError for a name that is no blob's."""
+
+    __str__ = UsageError.__str__  # KeyError's would quote the message.
+
+
+class ArrayShapeError(ShapeError, ValueError):
+    """pycaffe raises NumPy's ValueError for an array that does not fit its blob."""
 
 
 class Net:
@@ -48,10 +63,13 @@ class Net:
         precision: str = "float32",
         calibration: PathLike | None = None,
     ) -> None:
-        if isinstance(phase, str | os.PathLike) and level is not None:
+        if isinstance(phase, _PATHS) and level is not None:
             weights, phase, level = phase, level, None
-        if isinstance(phase, str | os.PathLike) or phase not in (0, 1):
-            raise UsageError(f"the phase is caffe.TRAIN or caffe.TEST, not {phase!r}")
+        if isinstance(phase, _PATHS) or phase not in (0, 1):
+            raise UsageError(f"the phase is caffe.TRAIN or caffe.TEST, not {phase!r}; {_CALL}")
+        if isinstance(level, _PATHS):
+            raise UsageError(f"the level is a number, not {level!r}; {_CALL}")
+        network_file = os.fsdecode(network_file)
         stages = [stages] if isinstance(stages, str) else list(stages or ())
         device = device or chosen_device()
         where: Any = {"device": device, "options": Options(precision), "calibration": calibration}
@@ -85,6 +103,22 @@ class Net:
         self.bottom_names = OrderedDict((s.name, [b.name for b in s.bottoms]) for s in sites)
         weights = {b: w for s in sites for b, w in zip(s.tops, s.loss_weights, strict=True)}
         self.blob_loss_weights = OrderedDict((n, weights[b]) for n, b in net.blobs.items())
+        # Private in pycaffe, but scripts use them.
+        self._blobs = list(self.blobs.values())
+        self._blob_loss_weights = list(self.blob_loss_weights.values())
+        self._inputs, self._outputs = self._blob_ids(self.inputs), self._blob_ids(self.outputs)
+
+    def _blob_ids(self, names: Iterable[str]) -> list[int]:
+        return [self._blob_names.index(name) for name in names]
+
+    def _top_ids(self, layer: int) -> list[int]:
+        return self._blob_ids(self.top_names[self._layer_names[layer]])
+
+    def _bottom_ids(self, layer: int) -> list[int]:
+        return self._blob_ids(self.bottom_names[self._layer_names[layer]])
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a net cannot be pickled or copied; make another from the same files")
 
     def __repr__(self) -> str:
         return repr(self._net)
@@ -115,6 +149,7 @@ class Net:
         net = self._net
         first = 0 if start is None else self._layer_index(start)
         last = None if end is None else self._layer_index(end)
+        extras = () if blobs is None else self._known_blobs(blobs, self.inputs)
         if inputs:
             for blob, array in self._batch_for(self.inputs, inputs, "inputs"):
                 blob.data[...] = array
@@ -123,7 +158,7 @@ class Net:
         net.forward(first, last)
         net.raise_faults()
         names = self.outputs if end is None else self.top_names[end]
-        return {name: net.blobs[name].data for name in ((*names, *blobs) if blobs else names)}
+        return {name: net.blobs[name].data for name in (*names, *extras)}
 
     def backward(
         self,
@@ -138,12 +173,13 @@ class Net:
         """
         last = len(self.layers) - 1 if start is None else self._layer_index(start)
         first = 0 if end is None else self._layer_index(end)
+        extras = () if diffs is None else self._known_blobs(diffs, self.outputs)
         if outputs:
             for blob, array in self._batch_for(self.outputs, outputs, "outputs"):
                 blob.diff[...] = array
         self._backward(last, first)
         names = self.inputs if end is None else self.bottom_names[end]
-        return {name: self.blobs[name].diff for name in (*names, *(diffs or ()))}
+        return {name: self.blobs[name].diff for name in (*names, *extras)}
 
     def _forward(self, start: int, end: int) -> float:
         self._check_indices(start, end)
@@ -187,16 +223,16 @@ class Net:
 
     def copy_from(self, filename: PathLike) -> None:
         """Load the weights of the layers that the file has under the same names."""
-        self._net.load_weights(filename)
+        self._net.load_weights(os.fsdecode(filename))
 
     def load_hdf5(self, filename: PathLike) -> None:
-        self._net.load_weights(filename)
+        self.copy_from(filename)
 
     def save(self, filename: PathLike) -> None:
-        self._net.save_weights(filename)
+        self._net.save_weights(os.fsdecode(filename))
 
     def save_hdf5(self, filename: PathLike) -> None:
-        self._net.save_weights(filename, hdf5=True)
+        self._net.save_weights(os.fsdecode(filename), hdf5=True)
 
     def share_with(self, other: Net) -> None:
         """Use the very weights of the other net's layers of the same names."""
@@ -237,8 +273,20 @@ class Net:
         if name not in self.layer_dict:
             writers = [layer for layer, tops in self.top_names.items() if name in tops]
             advice = f"; that blob is written by {', '.join(writers)}" if writers else ""
+            advice = advice or _nearest(name, self.layer_dict)
             raise UnknownLayerError(f"{self._net.origin} has no layer {name!r}{advice}")
         return self._layer_names.index(name)
+
+    def _known_blobs(self, names: Iterable[str], keywords: Sequence[str]) -> list[str]:
+        listed = [names] if isinstance(names, str) else list(names)
+        for name in listed:
+            if not isinstance(name, str):
+                example = "=array, ".join(keywords or ["name"])
+                raise UsageError(f"give arrays by name, as in ({example}=array)")
+            if name not in self.blobs:
+                advice = _nearest(name, self.blobs)
+                raise UnknownBlobError(f"{self._net.origin} has no blob {name!r}{advice}")
+        return listed
 
     def _check_indices(self, *indices: int) -> None:
         if not all(0 <= index < len(self.layers) for index in indices):
@@ -255,6 +303,11 @@ class Net:
                 raise UsageError(
                     f"{blob.name} is given as {array.shape}, which is not a batch of the blob's "
                     f"{blob.shape}; reshape the blob first, or use forward_all"
+                )
+            if array.shape != blob.shape and not _broadcasts(array.shape, blob.shape):
+                raise ArrayShapeError(
+                    f"{self._net.origin}: {blob.name} is given as {array.shape}, but the blob is "
+                    f"{blob.shape}; put channels before rows and columns, or reshape the blob first"
                 )
         return pairs
 
@@ -290,6 +343,16 @@ class _Collector:
 
     def joined(self) -> Arrays:
         return {name: np.concatenate(parts) for name, parts in self._parts.items()}
+
+
+def _broadcasts(shape: Sequence[int], onto: Sequence[int]) -> bool:
+    """Whether NumPy assigns an array of this shape to one of that."""
+    pairs = zip_longest(reversed(shape), reversed(onto), fillvalue=1)
+    return all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    return "".join(f"; did you mean {n!r}?" for n in difflib.get_close_matches(str(name), known, 1))
 
 
 def _layer_of(site: Site) -> Layer:

@@ -1,6 +1,8 @@
 """pycaffe's names, and Net's structure, calls and mistakes."""
 
 import base64
+import copy
+import os
 import shutil
 import subprocess
 import sys
@@ -77,6 +79,30 @@ def test_real_caffe_has_no_public_name_or_layer_that_we_lack(oracle, tmp_path):
     # Submodules load on first use, and a solver's nets are set on the instance.
     assert all(hasattr(caffe, name) for name in lacking[0])
     assert set().union(*lacking[1:]) <= {"net", "test_nets"}
+
+
+def test_the_private_names_that_scripts_use_are_caffes(oracle, tmp_path):
+    def private(path):
+        from caffe._caffe import Blob, Net
+
+        net = Net(str(path).encode(), caffe.TEST)
+        layers = range(len(net.layers))
+        return [
+            [list(ids) for ids in (net._inputs, net._outputs, net._blob_loss_weights)],
+            [[list(net._bottom_ids(i)), list(net._top_ids(i))] for i in layers],
+            [isinstance(net._blobs[i], Blob) and net._blobs[i].count for i in net._outputs],
+        ]
+
+    path = write(tmp_path, *BRANCHED)
+    assert private(path) == oracle.call(private, path)
+
+
+def test_paths_may_be_bytes(tmp_path):
+    first = build(tmp_path, *SMALL, device="reference")
+    definition, weights = os.fsencode(first._net.origin), os.fsencode(tmp_path / "weights")
+    first.save(weights)
+    second = caffe.Net(definition, weights, caffe.TEST, device="reference")
+    assert np.array_equal(second.params["f"][0].data, first.params["f"][0].data)
 
 
 def test_the_structure_is_caffes(oracle, tmp_path):
@@ -259,6 +285,13 @@ def test_a_notebook_draws_the_net(tmp_path, require):
         (lambda net: net.forward(f=noise((4, 3))), UsageError, r"inputs are \['data'\]"),
         (lambda net: net.forward(data=noise((3, 5))), UsageError, "reshape the blob first"),
         (lambda net: net.forward(data=noise((4, 6))), ValueError, r"\(4, ?6\)"),
+        (lambda net: net.forward(data=noise((4, 6))), ShapeError, r"data .* blob is \(4, 5\)"),
+        (lambda net: net.backward(t=noise((4, 4))), ShapeError, r"t is given as \(4, 4\)"),
+        (lambda net: net.forward(noise((4, 5))), UsageError, r"as in \(data=array\)"),
+        (lambda net: net.backward(["date"]), UsageError, "did you mean 'data'\\?$"),
+        (lambda net: net.forward(end="ff"), UsageError, "did you mean 'f'"),
+        (lambda net: caffe.Net(net._net.origin, 1, "file"), UsageError, "weights=file"),
+        (copy.deepcopy, TypeError, "cannot be pickled or copied"),
         (lambda net: net.forward(["tt"]), KeyError, "tt"),
         (lambda net: net.backward(f=noise((4, 3))), UsageError, r"outputs are \['t'\]"),
         (lambda net: net.copy_from("gone.caffemodel"), FileError, "gone.caffemodel.*not found"),
