@@ -142,3 +142,23 @@ def test_every_definition_in_the_corpus_parses(corpus):
             net = read_net(path)
             assert net.layer and not net.layers and not net.input
             assert all(layer.type for layer in net.layer), path
+
+
+@pytest.mark.parametrize("read", [read_net, read_solver])
+@pytest.mark.parametrize("limit", [8, prototxt.MAX_BYTES])
+@pytest.mark.parametrize(
+    ("contents", "expected"),
+    [
+        (pb.NetParameter(name="n", layer=[{"name": "fc"}]), "this is a weights file.*their order"),
+        (pb.SolverState(iter=5, learned_net="a.caffemodel"), "this is a solver state"),
+        (b"\n\n<!DOCTYPE html>\n<html lang='en'>", "a web page"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=["weights", "state", "page", "pointer"],
+)
+def test_a_file_of_another_kind_is_named(tmp_path, monkeypatch, read, limit, contents, expected):
+    monkeypatch.setattr(prototxt, "MAX_BYTES", limit)
+    path = tmp_path / "given"
+    path.write_bytes(contents if isinstance(contents, bytes) else contents.SerializeToString())
+    with pytest.raises(FileError, match=expected):
+        read(path)

@@ -19,14 +19,15 @@ _ADVICE = {
     (WEIGHTS, STATE): " Use the .caffemodel saved with it, or resume from it with --snapshot.",
     (STATE, WEIGHTS): " Use the .solverstate saved with it, or start from it with --weights.",
 }
+_EMPTY, _TEXT = "it is empty", "it is text, such as a prototxt. Check the arguments"
 _FOREIGN = {
-    rb"\Z": "it is empty",
+    rb"\Z": _EMPTY,
     rb"version https://git-lfs": "it is a Git LFS pointer. Run `git lfs pull` for the real file",
     rb"(?i)\s*<(!doctype|html)": "it is a web page, saved by a failed download",
     rb"PK\x03\x04|\x1f\x8b|7z\xbc\xaf|Rar!": "it is an archive. Unpack it first",
     rb"\x93NUMPY": "it is a NumPy array",
     re.escape(_HDF5_MAGIC): "it is an HDF5 file",
-    rb"[^\x00-\x08\x0b\x0c\x0e-\x1f]{16,}\Z": "it is text, such as a prototxt. Check the arguments",
+    rb"[^\x00-\x08\x0b\x0c\x0e-\x1f]{16,}\Z": _TEXT,
 }
 
 
@@ -57,8 +58,18 @@ def write_message(path: PathLike, chunks: Chunks) -> None:
 
 
 def wrong_kind(path: PathLike, what: str, actual: str) -> FileError:
-    advice = _ADVICE.get((what, actual), "")
+    advice = _ADVICE.get((what, actual), " Check the arguments and their order.")
     return FileError(f"{path}: this is a {actual}, where a {what} is expected.{advice}")
+
+
+def check_is_text(path: PathLike, what: str) -> None:
+    """Says what a file is, if it is of a kind that people give in place of a prototxt."""
+    with reading(path, what), open(path, "rb") as file:
+        cause = _foreign(file.read(512))
+        if cause not in (None, _EMPTY, _TEXT):
+            raise FileError(f"{path}: cannot read the {what}: {cause}.") from None
+        if cause is None and (actual := _kind(Reader(file))):
+            raise wrong_kind(path, what, actual) from None
 
 
 def _foreign(head: bytes) -> str | None:

@@ -1,11 +1,14 @@
 """Net and solver definitions, and any other message in protobuf's text format."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from google.protobuf import text_format
 
-from recaffe.errors import DefinitionError
-from recaffe.formats import syntax
+from recaffe.errors import DefinitionError, FileError
+from recaffe.formats import binary, syntax
 from recaffe.formats.custom_blocks import quote_custom_blocks
 from recaffe.formats.files import PathLike, decode_text, read_bytes
 from recaffe.formats.schema import Message, pb
@@ -19,17 +22,20 @@ _COMMENT = re.compile(rb"""(?<!\S)#+[^"'#\r\n\0]*(?![^\r\n])""")
 
 def read_net(path: PathLike) -> pb.NetParameter:
     """A net's definition, upgraded to the current form."""
-    return parse_net(_read_text(path, "net definition"), str(path))
+    with _text_of(path, "net definition") as text:
+        return parse_net(text, str(path))
 
 
 def read_solver(path: PathLike) -> pb.SolverParameter:
     """A solver's definition, upgraded to the current form along with any nets inside it."""
-    return parse_solver(_read_text(path, "solver definition"), str(path))
+    with _text_of(path, "solver definition") as text:
+        return parse_solver(text, str(path))
 
 
 def read_text_message(path: PathLike, message: Message) -> Message:
     """Fills `message` from a file, as it stands, and returns it."""
-    return parse_message(_read_text(path, "prototxt file"), str(path), message)
+    with _text_of(path, "prototxt file") as text:
+        return parse_message(text, str(path), message)
 
 
 def parse_net(text: str, origin: str = "<text>") -> pb.NetParameter:
@@ -64,6 +70,17 @@ def parse_message(text: str, origin: str, message: Message) -> Message:
 def to_text(message: Message) -> str:
     """A message as a prototxt."""
     return text_format.MessageToString(message, as_utf8=True)
+
+
+@contextmanager
+def _text_of(path: PathLike, what: str) -> Iterator[str]:
+    """If the block fails, and the file is of another kind altogether, the error says that."""
+    try:
+        yield _read_text(path, what)
+    except (DefinitionError, FileError):
+        if os.path.isfile(path):
+            binary.check_is_text(path, what)
+        raise
 
 
 def _read_text(path: PathLike, what: str) -> str:
