@@ -242,3 +242,10 @@ def test_detect_py_writes_a_table_of_windows(deploy, device, capsys):
     write(Path(), "filename,xmin,ymin,xmax,ymax\n\na.png,1,2,three,4\n", name="windows.csv")
     assert script(_detect, "windows.csv", "out.csv", *flags) == 1
     assert "windows.csv:3:" in capsys.readouterr().err
+
+
+def test_classification_refuses_a_training_definition_whose_scale_it_would_ignore(device):
+    training("Data", DATA + "transform_param { scale: 0.5 }", RESIZED)
+    run("compute_image_mean", "db", "mean")
+    done = run("classification", "net.prototxt", "weights", "mean", "labels", FILES[0], status=1)
+    assert "use `recaffe classify`" in done.stderr and not done.stdout

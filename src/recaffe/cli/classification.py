@@ -9,6 +9,7 @@ import os
 
 import numpy as np
 
+from recaffe.api.deploy import layers_for_testing, sources
 from recaffe.api.model import Model
 from recaffe.cli import devices, images
 from recaffe.cli.flags import Parser
@@ -29,7 +30,13 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     device, options = devices.one_device(flags), devices.options(flags)
-    model = Model(read_net(flags.model), flags.model, flags.weights, device, options)
+    definition = read_net(flags.model)
+    if any(layer.type != "Input" for layer in sources(layers_for_testing(definition))):
+        raise UsageError(
+            f"{flags.model} has a data layer, whose way of preparing images this tool would not "
+            "follow. Give the deploy definition, or use `recaffe classify`."
+        )
+    model = Model(definition, flags.model, flags.weights, device, options)
     labels = images.labels_for(flags.labels, images.class_count(model, flags.model))
     ((_, channels, height, width),) = model.inputs.values()
     if channels not in (1, 3):
