@@ -54,5 +54,6 @@ def test_a_clean_install_runs_the_demo(require, workdir, source):
         >= 0.75
     )
     assert "train" in call(shutil.which("caffe", path=scripts), "--help")
+    assert "IDX" in call(shutil.which("convert_mnist_data.bin", path=scripts), "--help")
     package = Path(call(python, "-c", "import caffe; print(*caffe.__path__)").strip())
     assert package.is_relative_to(workdir) and (package / "py.typed").exists()
