@@ -36,6 +36,7 @@ MODELS = {
     "v4": f"""{STEM}route layers=-1 groups=2 group_id=1
         convolutional batch_normalize=1 filters=8 size=3 pad=1 activation=mish
         maxpool size=5 stride=1
+        dropout probability=.3
         convolutional filters=8 size=1 activation=logistic
         sam from=-2
         avgpool

@@ -120,3 +120,56 @@ def test_mistakes_are_named(nano):
         dnn.blobFromImage(None)
     with pytest.raises(UsageError, match="only Caffe's and Darknet's"):
         dnn.readNet("model.onnx")
+
+
+@pytest.mark.parametrize("kind", ["yolo", "across classes", "ssd"])
+def test_detection_models_give_opencvs_boxes(corpus, nano, kind):
+    image, results = cv2.imread(str(nano.dog)), []
+    for module in (dnn, cv2.dnn):
+        if kind == "ssd":
+            model = module.DetectionModel(*map(str, YUFACE.files(corpus)))
+            model.setInputSize(160, 120)
+            model.setInputMean(YUFACE.mean)
+        else:
+            model = module.DetectionModel(module.readNet(*map(str, nano.darknet)))
+            model.setInputParams(size=(320, 320), scale=1 / 255, swapRB=True)
+            model.setNmsAcrossClasses(kind == "across classes")
+        results.append(model.detect(image, 0.05, 0.1))
+        assert model.detect(image, confThreshold=1.5) == ((), (), ())
+    assert len(results[1][0]) > 1
+    for actual, expected in zip(*results, strict=True):
+        assert actual.dtype == expected.dtype
+        assert_close(actual, expected)
+
+
+def test_weights_set_by_hand_and_repeated_names_are_as_in_opencv():
+    """Colorization's script fills in its last layers, and HED calls five layers "crop"."""
+    text = b"""input: "data" input_shape { dim: [1, 3, 4, 4] }
+        layer { name: "a" type: "TanH" bottom: "data" top: "a" }
+        layer { name: "a" type: "Sigmoid" bottom: "a" top: "b" }
+        layer { name: "scale" type: "Scale" bottom: "b" top: "c" }
+        layer { name: "mix" type: "Convolution" bottom: "c" top: "d"
+                convolution_param { num_output: 2 kernel_size: 1 } }
+        layer { name: "end" type: "Silence" bottom: "d" }"""
+    random = np.random.default_rng(0)
+    image, filters = random.random((4, 4, 3), np.float32), random.random((2, 3, 1, 1), np.float32)
+    ours, theirs = nets = [m.readNetFromCaffe(np.frombuffer(text, "u1")) for m in (dnn, cv2.dnn)]
+    for net in nets:
+        net.getLayer(net.getLayerId("d")).blobs = [filters]
+        net.getLayer(net.getLayerId("scale")).blobs = [np.full((1, 3), 2.6, np.float32)]
+        net.setInput(cv2.dnn.blobFromImage(image))
+        assert [net.getLayer(0).outputNameToIndex(name) for name in ("data", "im_info")] == [0, -1]
+    assert ours.getLayerNames() == theirs.getLayerNames()
+    assert ours.getUnconnectedOutLayersNames() == theirs.getUnconnectedOutLayersNames()
+    assert_close(ours.forward(), theirs.forward())
+    assert_close(ours.forward("a_1"), theirs.forward("a_1"))
+    assert_close(ours.getParam("d"), theirs.getParam("d"))
+    best, score = dnn.ClassificationModel(ours).classify(image)
+    assert (best, score) == pytest.approx(cv2.dnn.ClassificationModel(theirs).classify(image))
+
+    ours.setParam("d", 1, [10, 10])
+    assert ours.forward().max() == pytest.approx(score + 10)
+    with pytest.raises(UsageError, match=r"'d' has weights of \[\(2, 3, 1, 1\), \(2,\)\]"):
+        ours.setParam("d", 0, np.ones(5))
+    with pytest.raises(UsageError, match="a DetectionModel ends in"):
+        dnn.DetectionModel(ours)

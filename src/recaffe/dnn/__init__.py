@@ -4,6 +4,7 @@ from recaffe import dnn       # in place of: from cv2 import dnn
 """
 
 from recaffe.dnn.blobs import blobFromImage, blobFromImages
+from recaffe.dnn.models import ClassificationModel, DetectionModel, Model
 from recaffe.dnn.net import (
     DNN_BACKEND_CUDA,
     DNN_BACKEND_DEFAULT,
@@ -29,6 +30,9 @@ __all__ = [
     "DNN_TARGET_CUDA_FP16",
     "DNN_TARGET_OPENCL",
     "DNN_TARGET_OPENCL_FP16",
+    "ClassificationModel",
+    "DetectionModel",
+    "Model",
     "NMSBoxes",
     "Net",
     "blobFromImage",

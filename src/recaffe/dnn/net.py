@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,6 +15,7 @@ from recaffe import backends
 from recaffe.dnn.blobs import scalar
 from recaffe.errors import UsageError
 from recaffe.net import net as engine
+from recaffe.net.blob import Blob
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +38,8 @@ _GPU_KINDS = {
 Array = NDArray[np.float32]
 
 
-class Layer(NamedTuple):
+@dataclass
+class Layer:
     """A layer as OpenCV lists it."""
 
     name: str
@@ -44,6 +47,26 @@ class Layer(NamedTuple):
     # The engine's blob that holds its result, and what makes OpenCV's form of that.
     blob: str
     finish: Callable[[Array, Sequence[int]], Array] | None = None
+    weights: Sequence[Blob] = field(default=(), repr=False)
+    top_names: Sequence[str] = ()
+
+    @property
+    def blobs(self) -> tuple[Array, ...]:
+        """Copies of the weights. Assigning some replaces the first ones."""
+        return tuple(weight.data_cell.copy(weight.shape) for weight in self.weights)
+
+    @blobs.setter
+    def blobs(self, arrays: Sequence[ArrayLike]) -> None:
+        if [np.size(a) for a in arrays] != [w.count for w in self.weights[: len(arrays)]]:
+            raise UsageError(
+                f"layer {self.name!r} has weights of {[w.shape for w in self.weights]}, not of "
+                f"{[np.shape(array) for array in arrays]}"
+            )
+        for weight, array in zip(self.weights, arrays, strict=False):
+            weight.data_cell.assign(np.array(array, np.float32).reshape(weight.shape))
+
+    def outputNameToIndex(self, outputName: str) -> int:
+        return self.top_names.index(outputName) if outputName in self.top_names else -1
 
 
 class Net:
@@ -53,6 +76,11 @@ class Net:
         self._net, self._layers, self._outputs = net, list(layers), tuple(outputs)
         self._by_name = {layer.name: layer for layer in layers}
         self._writers = {top.name: site.index for site in net.sites for top in site.tops}
+        for layer in layers:
+            writer = net.sites[self._writers[layer.blob]]
+            layer.weights = () if layer.type in ("Region", "Silence") else writer.weights
+        # (width, height), as the definition has it.
+        self.input_size = net.blobs[net.inputs[0]].shape[:1:-1] if net.inputs else ()
         self._given: set[str] = set()
         self._nanoseconds = 0
 
@@ -68,9 +96,21 @@ class Net:
     def getLayer(self, layerId: int | str) -> Layer:
         if isinstance(layerId, str) and layerId in self._by_name:
             return self._by_name[layerId]
+        if layerId in (0, "_input"):
+            return Layer("_input", "", "", top_names=self._net.inputs)
         if not isinstance(layerId, str) and 1 <= layerId <= len(self._layers):
             return self._layers[layerId - 1]
         raise UsageError(f"{self._net.origin} has no layer {layerId!r}; see getLayerNames()")
+
+    def getParam(self, layer: int | str, numParam: int = 0) -> Array:
+        blobs = self.getLayer(layer).blobs
+        if not 0 <= numParam < len(blobs):
+            raise UsageError(f"layer {layer!r} has {len(blobs)} weight(s), so no number {numParam}")
+        return blobs[numParam]
+
+    def setParam(self, layer: int | str, numParam: int, blob: ArrayLike) -> None:
+        self.getParam(layer, numParam)
+        self.getLayer(layer).blobs = [*self.getLayer(layer).blobs[:numParam], blob]
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
         return self._outputs

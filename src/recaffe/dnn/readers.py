@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,13 +51,25 @@ def readNetFromCaffe(prototxt: Source, caffeModel: Source = "") -> Net:
         definition = read_net(model)
         definition.state.phase = pb.TEST
         taken = select_layers(definition.layer, definition.state)
+        written_tops = [layer.top[:] for layer in taken]
         _undo_in_place(taken)
         net = engine.Net(definition, origin=model)
         if weights:
             net.load_weights(weights)
-    listed = [layer for layer in taken if layer.top and layer.type != "Input"]
-    layers = [Layer(each.name, each.type, each.top[0], _finisher(each)) for each in listed]
-    outputs = [layer.name for layer in listed if set(layer.top).intersection(net.outputs)]
+    layers, seen = [], Counter[str]()
+    for layer, tops in zip(taken, written_tops, strict=True):
+        # OpenCV numbers the layers that repeat a name, and calls a convolution by its top.
+        name = f"{layer.name}_{seen[layer.name]}" if seen[layer.name] else layer.name
+        seen[layer.name] += 1
+        if layer.type == "Convolution":
+            named = zip(tops, layer.top, strict=True)
+            layers += [Layer(top, layer.type, blob, top_names=[blob]) for top, blob in named]
+        elif layer.type == "Silence":
+            layers.append(Layer(name, layer.type, layer.bottom[0]))
+        elif layer.top and layer.type != "Input":
+            layers.append(Layer(name, layer.type, layer.top[0], _finisher(layer), (), layer.top[:]))
+    ends = set(net.outputs)
+    outputs = [each.name for each in layers if each.type == "Silence" or ends & {*each.top_names}]
     return Net(net, layers, outputs)
 
 
@@ -72,7 +85,7 @@ def readNetFromDarknet(cfgFile: Source, darknetModel: Source = "") -> Net:
         if "/" not in layer.name:
             layers.append(Layer(layer.name, layer.type, layer.name))
         if output := heads.get(layer.name):
-            layers.append(Layer(output.name, "Region", output.blob, _Region(output)))
+            layers.append(Layer(output.name, "Region", output.blob, Region(output)))
         if layer.name in net.outputs:
             outputs.append(layers[-1].name)
     return Net(net, layers, outputs)
@@ -113,14 +126,14 @@ def _padded(keep_top_k: int, rows: Array, input_shape: Sequence[int]) -> Array:
     return result
 
 
-class _Region:
+class Region:
     """A row for each anchor of each cell: centre x and y, width, height, objectness, scores."""
 
     def __init__(self, output: DarknetOutput) -> None:
         self._head, section = output.head, output.section
         is_v2 = section.kind == "region"
         self._threshold = section.number("thresh", 0.001 if is_v2 else 0.2)
-        self._nms = section.number("nms_threshold", 0.4 if is_v2 else 0)
+        self.nms = section.number("nms_threshold", 0.4 if is_v2 else 0)
 
     def __call__(self, values: Array, input_shape: Sequence[int]) -> Array:
         images = yolo_boxes.by_anchor(values, self._head)
@@ -138,8 +151,8 @@ class _Region:
         likely = np.flatnonzero(rows[:, 4] > self._threshold)
         scores = yolo_boxes.class_probabilities(flat[likely, 5:], head) * rows[likely, 4:5]
         owners, labels = np.nonzero(scores > self._threshold)
-        if self._nms > 0:
+        if self.nms > 0:
             boxes = yolo_boxes.corners(rows[likely[owners], :4])
-            kept = suppress(boxes, scores[owners, labels], self._nms, groups=labels)
+            kept = suppress(boxes, scores[owners, labels], self.nms, groups=labels)
             owners, labels = owners[kept], labels[kept]
         rows[likely[owners], 5 + labels] = scores[owners, labels]

@@ -238,6 +238,11 @@ class _Converter:
         y = self.add(self.name("reorg"), "Reorg", [x.name], reorg_param=settings)
         return _Blob(y, x.channels // stride**2 if reverse else x.channels * stride**2)
 
+    def dropout(self, section: Section, x: _Blob) -> _Blob:
+        settings = {"dropout_ratio": section.number("probability", 0.2)}
+        y = self.add(self.name("identity"), "Dropout", [x.name], dropout_param=settings)
+        return _Blob(y, x.channels)
+
     def training_only(self, section: Section, x: _Blob) -> _Blob:
         return x
 
@@ -288,7 +293,7 @@ _RULES: dict[str, Callable[[_Converter, Section, _Blob], _Blob]] = {
     "scale_channels": _Converter.scale_channels,
     "upsample": _Converter.upsample,
     "reorg": _Converter.reorg,
-    "dropout": _Converter.training_only,
+    "dropout": _Converter.dropout,
     "cost": _Converter.training_only,
     "yolo": _Converter.head,
     "region": _Converter.head,
