@@ -25,7 +25,7 @@ def rows(net, inputs):
     return forward(net, inputs)["out"][0, 0]
 
 
-def ssd(settings, sets=1):
+def ssd(settings, sets=1, **more):
     shapes = {
         "offsets": (1, PRIOR_COUNT * sets * 4),
         "scores": (1, PRIOR_COUNT * 3),
@@ -34,10 +34,17 @@ def ssd(settings, sets=1):
     }
     settings = f"detection_output_param {{ num_classes: 3 {settings} }}"
     return with_weights(
-        input_text(shapes)
+        input_text(shapes | more)
         + layer_text("PriorBox", ["map", "image"], ["priors"], PRIORS, "priors")
-        + layer_text("DetectionOutput", ["offsets", "scores", "priors"], ["out"], settings)
+        + layer_text("DetectionOutput", ["offsets", "scores", "priors", *more], ["out"], settings)
     )
+
+
+def test_refinedet():
+    first_stage = {"objectness": (1, PRIOR_COUNT * 2), "moves": (1, PRIOR_COUNT * 4)}
+    net = ssd("code_type: CENTER_SIZE confidence_threshold: 0.2", **first_stage)
+    assert len(rows(net, draw(net))) > 3
+    assert_same_outputs(net, to_onnx(net), [draw(net, 1), draw(net, 3, seed=1)])
 
 
 @pytest.mark.parametrize(

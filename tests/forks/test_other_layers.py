@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from recaffe.errors import DefinitionError
+from recaffe.formats.prototxt import parse_net
 from recaffe.formats.schema import pb
 from recaffe.formats.weights import StoredBlob, StoredLayer
 from recaffe.net.loading import load_layers
+from recaffe.net.net import Net
 from recaffe.solver.rates import Schedule
 from tests.forks.opencv import run_in_opencv
 from tests.support.layers import Case, run_layer, spread
@@ -221,3 +223,14 @@ def test_nvcaffes_rampup():
 def test_what_would_change_the_numbers_is_refused_by_name(type, settings, name):
     with pytest.raises(DefinitionError, match=name):
         run_layer(type, settings, [X])
+
+
+def test_intels_batch_norm_fillers_start_the_scale_layer_after_it():
+    text = """input: "x" input_shape { dim: [1, 2, 1, 1] }
+        layer { name: "bn" type: "BatchNorm" bottom: "x" top: "y"
+                batch_norm_param { filler { value: 0 } bias_filler { value: 3 } } }
+        layer { name: "scale" type: "Scale" bottom: "y" top: "y"
+                scale_param { bias_term: true } }"""
+    *_, statistics, scale = Net(parse_net(text), pb.TRAIN, device="reference").sites
+    assert len(statistics.weights) == 3
+    assert [weight.data.tolist() for weight in scale.weights] == [[0, 0], [3, 3]]

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from recaffe.errors import DataError, DefinitionError
+from recaffe.errors import DataError, DefinitionError, ShapeError
 from recaffe.layers.detection.evaluate import average_precisions
 from tests.forks.opencv import detections, run_in_opencv
 from tests.support.layers import Case, run_layer
@@ -72,6 +72,36 @@ def test_detections_are_opencvs(device, priors, settings, boxes, background):
     expected = detections(run_in_opencv("DetectionOutput", settings, theirs))
     assert len(expected) > 30
     assert_close(run_layer("DetectionOutput", settings, bottoms)[0, 0], expected, 1e-5)
+
+
+def test_refinedet_is_two_stages_of_ssd(device, priors):
+    settings = """detection_output_param { num_classes: 4 confidence_threshold: 0.3 %s
+        share_location: true background_label_id: 0 code_type: CENTER_SIZE keep_top_k: 200
+        nms_param { nms_threshold: 0.4 } }"""
+    random = np.random.default_rng(0)
+    first, second = random.normal(0, 1, (2, 1, 80, 4))
+    scores, objectness = random.random((1, 80, 4)), random.random((1, 80, 2))
+    boxes, variances = priors.reshape(2, 80, 4)
+    sides, scaled = boxes[:, 2:] - boxes[:, :2], first[0] * variances
+    centres, halves = (
+        boxes[:, :2] + sides * (0.5 + scaled[:, :2]),
+        sides * np.exp(scaled[:, 2:]) / 2,
+    )
+    moved = np.stack([np.hstack([centres - halves, centres + halves]), variances])[None]
+    flat = [x.reshape(1, -1) for x in (second, scores * (objectness[..., 1:] >= 0.5))]
+    expected = run_in_opencv("DetectionOutput", settings % "", [*flat, moved.reshape(1, 2, -1)])
+    bottoms = [
+        flat[0],
+        scores.reshape(1, -1),
+        priors,
+        objectness.reshape(1, -1),
+        first.reshape(1, -1),
+    ]
+    found = run_layer("DetectionOutput", settings % "objectness_score: 0.5", bottoms)
+    assert found.shape[2] > 20
+    assert_close(found[0, 0], detections(expected), 1e-5)
+    with pytest.raises(ShapeError, match=r"RefineDet's scores \(N, 160\)"):
+        run_layer("DetectionOutput", settings % "", [*bottoms[:3], bottoms[4]])
 
 
 def test_corner_size_offsets_are_fractions_of_the_prior():

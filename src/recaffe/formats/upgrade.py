@@ -77,7 +77,9 @@ def upgrade_net(net: Message, origin: str) -> None:
     net.ClearField("layers")
     if net.input:
         _upgrade_inputs(net, origin)
-    for layer in net.layer:
+    for index, layer in enumerate(net.layer):
+        if layer.batch_norm_param.HasField("filler"):
+            _move_fillers_to_scale(layer, net.layer[index + 1 :])
         # Old definitions had to freeze BatchNorm's statistics themselves.
         if layer.type == "BatchNorm" and len(layer.param) == 3:
             for spec in layer.param:
@@ -181,6 +183,15 @@ def _old_transform_fields(layer: Message) -> list[str]:
         return []
     settings = getattr(layer, _DATA_SETTINGS[layer.type])
     return [name for name in _TRANSFORM_FIELDS if settings.HasField(name)]
+
+
+def _move_fillers_to_scale(layer: Message, later: list[Message]) -> None:
+    """Intel Caffe merges a BatchNorm with the Scale after it, and fills that by its settings."""
+    user = next((other for other in later if set(other.bottom) & set(layer.top)), None)
+    if user is not None and user.type == "Scale" and len(user.bottom) == 1:
+        for name in filter(layer.batch_norm_param.HasField, ("filler", "bias_filler")):
+            getattr(user.scale_param, name).CopyFrom(getattr(layer.batch_norm_param, name))
+            layer.batch_norm_param.ClearField(name)
 
 
 def _warn_of_idle_transform(layer: Message, origin: str) -> None:

@@ -60,10 +60,10 @@ class BatchNorm(Layer):
         settings, self.channels = self.definition.batch_norm_param, (*shapes[0], 1, 1)[1]
         weights = [Weight((size,), learned=False) for size in (self.channels, self.channels, 1)]
         if settings.HasField("filler"):
-            # Intel Caffe starts the next Scale layer with these, where it merges the two.
+            # Reading has moved Intel Caffe's to the Scale layer, if one follows.
             fillers = settings.filler, settings.bias_filler
             if [(f.type, f.value) for f in fillers] != [("constant", 1), ("constant", 0)]:
-                raise DefinitionError("move filler and bias_filler to the Scale layer after it")
+                raise DefinitionError("filler and bias_filler need a Scale layer right after it")
         elif settings.scale_bias or any(map(settings.HasField, ("scale_filler", "bias_filler"))):
             for spec in self.definition.param[:3]:
                 spec.lr_mult = 0

@@ -38,14 +38,19 @@ def ssd(g: Builder, layer: DetectionOutput, bottoms: Values, shapes: Shapes) -> 
     )
     sets = 1 if settings.share_location else settings.num_classes
     offsets = bottoms[0].reshape(-1, count, sets, 4)
-    if not settings.variance_encoded_in_target:
-        offsets = offsets * variances
-    boxes = _decode(g, offsets, priors, settings.code_type)
+    boxes = priors
+    for stage in (*(bottom.reshape(-1, count, 1, 4) for bottom in bottoms[4:]), offsets):
+        scaled = stage if settings.variance_encoded_in_target else stage * variances
+        boxes = _decode(g, scaled, boxes, settings.code_type)
     if settings.clip:
         boxes = g.Clip(boxes, 0.0, 1.0)
 
     each = min(nms.top_k, count) if nms.HasField("top_k") and nms.top_k >= 0 else count
     scores = bottoms[1].reshape(-1, count, settings.num_classes)
+    if len(layer.host_bottoms) > 3:
+        objectness = bottoms[3].reshape(-1, count, 2).slice(2, 1, 2)
+        nothing = np.float32(np.arange(settings.num_classes) == 0)
+        scores = g.Where(g.Less(objectness, settings.objectness_score), nothing, scores)
     table, kept = _by_class(g, settings, boxes, scores, [each], sets)
     if 0 <= settings.keep_top_k < len(_classes(settings)) * each:
         alive = g.Where(kept, table.slice(2, 1, 2).reshape(0, 0), _LOWEST)

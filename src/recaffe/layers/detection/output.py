@@ -58,39 +58,58 @@ class DetectionOutput(_Detections):
 
     Each class keeps its `top_k` best scores above `confidence_threshold`, and suppresses those
     that overlap. Of the survivors, an image keeps its `keep_top_k` best.
+
+    RefineDet adds its first stage: scores (N, P * 2), of which the second must reach
+    `objectness_score`, and offsets that move the priors. In SSD, a fourth bottom is the image.
     """
 
-    # The fourth is the image, which the fork draws on.
-    bottom_count = (3, 4)
-    host_bottoms = (0, 1, 2)
+    bottom_count = (3, 5)
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
         settings = self.definition.detection_output_param
         self.read_settings(settings)
+        is_image = len(shapes) == 4 and len(shapes[3]) == 4
+        self.host_bottoms = tuple(range(3 if is_image else len(shapes)))
         if settings.visualize:
             log.warning("%s: `visualize` opens no window; draw with `recaffe detect`.", self.name)
         self._files = ResultFiles.open(settings, self.context.folder)
         return ()
 
     def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
-        coding.count_priors(shapes, self.definition.detection_output_param)
+        self._count_priors(shapes)
         return [((1, 1, 1, coding.DETECTION_WIDTH), "float32")]
+
+    def _count_priors(self, shapes: Sequence[Shape]) -> int:
+        count = coding.count_priors(shapes, self.definition.detection_output_param)
+        for shape, width in zip(shapes[3 : len(self.host_bottoms)], (2, 4), strict=False):
+            if shape[:1] != shapes[0][:1] or math.prod(shape[1:]) != count * width:
+                raise ShapeError(
+                    f"after {count} priors come RefineDet's scores (N, {2 * count}) and offsets "
+                    f"(N, {4 * count}), not {shape}"
+                )
+        return count
 
     def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
         settings = self.definition.detection_output_param
-        count = coding.count_priors([bottom.shape for bottom in bottoms], settings)
+        count = self._count_priors([bottom.shape for bottom in bottoms])
         priors, variances = coding.split_priors(bottoms[2])
         classes, nms = settings.num_classes, settings.nms_param
         limit = settings.keep_top_k if settings.keep_top_k >= 0 else None
         images = []
         for image, (all_offsets, all_scores) in enumerate(zip(*bottoms[:2], strict=True)):
             all_scores = all_scores.reshape(count, classes)
+            if len(bottoms) > 3:
+                is_empty = bottoms[3][image].reshape(count, 2)[:, 1:] < settings.objectness_score
+                all_scores = np.where(is_empty, np.arange(classes) == 0, all_scores)
             labels, rows = self.candidates(all_scores, nms.top_k if nms.HasField("top_k") else -1)
             places = rows if settings.share_location else rows * classes + labels
             offsets, scores = all_offsets.reshape(-1, 4).take(places, 0), all_scores[rows, labels]
-            if not settings.variance_encoded_in_target:
-                offsets *= variances.take(rows, 0)
-            boxes = coding.decode(offsets, priors.take(rows, 0), settings.code_type)
+            earlier = [bottom[image].reshape(-1, 4).take(rows, 0) for bottom in bottoms[4:]]
+            boxes = priors.take(rows, 0)
+            for stage in (*earlier, offsets):
+                if not settings.variance_encoded_in_target:
+                    stage *= variances.take(rows, 0)
+                boxes = coding.decode(stage, boxes, settings.code_type)
             if settings.clip:
                 boxes = boxes.clip(0, 1)
             groups = labels if len(labels) and labels[0] != labels[-1] else None
