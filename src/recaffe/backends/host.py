@@ -14,7 +14,7 @@ from recaffe.graph.views import View
 
 _ALIGNMENT = 64
 # Kernels may read, but never use, a few vectors past the last element.
-_SLACK = 256
+_SLACK = 512
 # Where a container shows its limit, under versions 2 and 1 of Linux's control groups.
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

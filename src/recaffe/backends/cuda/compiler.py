@@ -55,7 +55,7 @@ class CudaCompiler(PipelineCompiler[Work]):
                 f"choose one of {', '.join(backend.precisions)}"
             )
         super().__init__(backend, options)
-        self.dtype = PRECISIONS[options.precision][0]
+        self.dtype: str = PRECISIONS[options.precision][0]
         self.tensor_cores = options.precision != "float32"
         self.target, self.trials = backend.target, backend.trials
         self.libraries = Libraries(
