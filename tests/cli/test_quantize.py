@@ -61,6 +61,8 @@ def seen(monkeypatch):
     found = []
 
     class Recorder:
+        is_instant = False
+
         def __init__(self, backend, options):
             self.backend, self.options = backend, options
 
