@@ -1,12 +1,16 @@
-"""The suites that measure whole tasks: a training run, changing sizes, start-up and memory."""
+"""The suites that measure whole tasks: a training run, new sizes, start-up, memory and threads."""
 
 from __future__ import annotations
 
 import gzip
+import itertools
+import os
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.bench import CAFFE, RECAFFE, Bench, Contender, log, pytorch_layouts
@@ -157,4 +161,19 @@ def memory(bench: Bench) -> Iterator[Table]:
     yield _compared("Peak memory of the process, MB", rows, (CAFFE.label, "PyTorch"))
 
 
-SUITES = {suite.__name__: suite for suite in (lenet, pyramid, startup, memory)}
+def threads(bench: Bench) -> Iterator[Table]:
+    """recaffe alone, on 1, 2, 4 and more threads, up to --threads or the machine's count."""
+    counts = [2**power for power in range((bench.threads or os.cpu_count() or 1).bit_length())]
+    table = Table("recaffe by number of threads: milliseconds (net, batch)", list(map(str, counts)))
+    for name, train, count in itertools.product(bench.nets, (False, True), counts):
+        job = Job(name, train)
+        row = f"{job}, {'training' if train else 'inference'}"
+        start = partial(replace(bench, threads=count).start, job=job)
+        ours = bench.present(RECAFFE)
+        best = bench.race(row, ours, start, rounds=3, seconds=bench.seconds, compare=False)
+        for worker in best.values():
+            table.rows.setdefault(row, {})[str(count)] = 1e3 * worker.seconds
+    yield table
+
+
+SUITES = {suite.__name__: suite for suite in (lenet, pyramid, startup, memory, threads)}
