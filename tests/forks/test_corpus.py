@@ -4,6 +4,7 @@ import csv
 import gc
 import os
 import re
+import sys
 
 import cv2
 import numpy as np
@@ -92,6 +93,8 @@ def test_deploy_files_run(corpus, monkeypatch, model, _):
     monkeypatch.setenv("RECAFFE_DEVICE", "cpu")
     definition = read_net(corpus / model)
     if any(layer.python_param.module == "pyloss" for layer in definition.layer):
+        # Another test imports a stand-in of that name.
+        monkeypatch.delitem(sys.modules, "pyloss", raising=False)
         with pytest.raises(DefinitionError, match="there is no module 'pyloss'"):
             Net(definition, pb.TEST)
         return
