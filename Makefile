@@ -9,7 +9,7 @@ demo: $(VENV)/.base
 	$(BIN)/recaffe demo $(ARGS)
 
 test: $(VENV)/.with-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # mypy reads the types of the optional packages too.
 lint: $(VENV)/.with-lint $(VENV)/.with-test
