@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-ORACLE = Path(os.environ.get("RECAFFE_ORACLE") or "/opt/oracle").absolute()
+# Where .ci/run installs it.
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+ORACLE = Path(os.environ.get("RECAFFE_ORACLE") or _CACHE / "recaffe-ci/oracle").absolute()
 SHARED = Path(os.environ.get("RECAFFE_SHARED") or CHECKOUT.parent / "shared").absolute()
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
