@@ -125,3 +125,14 @@ def test_progress_shows_only_on_a_terminal(capsys, monkeypatch, terminal):
     with progress("[red]name", 4) as advance:
         advance(4)
     assert ("[red]name" in capsys.readouterr().err) == terminal
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_a_name_that_the_output_cannot_encode_is_escaped(tmp_path, monkeypatch, encoding):
+    model = tmp_path / "net.prototxt"
+    model.write_text(
+        'layer { name: "猫" type: "Input" top: "x" input_param { shape { dim: [1, 2] } } }', "utf-8"
+    )
+    monkeypatch.setenv("PYTHONIOENCODING", encoding)
+    done = subprocess.run(command_line("summary", model), capture_output=True, check=True)
+    assert rb"\u732b" in done.stdout

@@ -12,6 +12,7 @@ A TOOL is also a program called NAME, given `NAME = "recaffe.cli.main:NAME"` in 
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -78,6 +79,9 @@ def run_script(name: str, command: ModuleType, arguments: Sequence[str]) -> int:
 
 
 def _status_of(work: Callable[[], int]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        # Such as a pipe on Windows, whose code page may lack the letters of a user's label.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = work()
         sys.stdout.flush()
