@@ -57,12 +57,17 @@ class Layer:
 
     @blobs.setter
     def blobs(self, arrays: Sequence[ArrayLike]) -> None:
-        if [np.size(a) for a in arrays] != [w.count for w in self.weights[: len(arrays)]]:
+        self.assign(arrays)
+
+    def assign(self, arrays: Sequence[ArrayLike], first: int = 0) -> None:
+        """Replace the weights from number `first` on. If one array does not fit, none is taken."""
+        weights = self.weights[first : first + len(arrays)]
+        if [np.size(array) for array in arrays] != [weight.count for weight in weights]:
             raise UsageError(
                 f"layer {self.name!r} has weights of {[w.shape for w in self.weights]}, not of "
                 f"{[np.shape(array) for array in arrays]}"
             )
-        for weight, array in zip(self.weights, arrays, strict=False):
+        for weight, array in zip(weights, arrays, strict=True):
             weight.data_cell.assign(np.array(array, np.float32).reshape(weight.shape))
 
     def outputNameToIndex(self, outputName: str) -> int:
@@ -103,14 +108,17 @@ class Net:
         raise UsageError(f"{self._net.origin} has no layer {layerId!r}; see getLayerNames()")
 
     def getParam(self, layer: int | str, numParam: int = 0) -> Array:
-        blobs = self.getLayer(layer).blobs
-        if not 0 <= numParam < len(blobs):
-            raise UsageError(f"layer {layer!r} has {len(blobs)} weight(s), so no number {numParam}")
-        return blobs[numParam]
+        weight = self._owner(layer, numParam).weights[numParam]
+        return weight.data_cell.copy(weight.shape)
 
     def setParam(self, layer: int | str, numParam: int, blob: ArrayLike) -> None:
-        self.getParam(layer, numParam)
-        self.getLayer(layer).blobs = [*self.getLayer(layer).blobs[:numParam], blob]
+        self._owner(layer, numParam).assign([blob], numParam)
+
+    def _owner(self, layer: int | str, number: int) -> Layer:
+        found = self.getLayer(layer)
+        if not 0 <= number < (count := len(found.weights)):
+            raise UsageError(f"layer {layer!r} has {count} weight(s), so no number {number}")
+        return found
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
         return self._outputs
