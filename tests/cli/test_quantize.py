@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import caffe
+from recaffe.backends.base import Compiler
 from recaffe.backends.reference import ReferenceBackend
 from recaffe.errors import FileError, UsageError
 from recaffe.formats.blobs import write_blob
@@ -60,9 +61,7 @@ def seen(monkeypatch):
     """The shapes and ranges that a back end with int8 is told of, after the passes that fold."""
     found = []
 
-    class Recorder:
-        is_instant = False
-
+    class Recorder(Compiler):
         def __init__(self, backend, options):
             self.backend, self.options = backend, options
 
