@@ -26,12 +26,12 @@ from benchmarks import resnet18
 from benchmarks.report import Row, Table
 from benchmarks.weights import Array
 from recaffe.cli.flags import comma_list
-from recaffe.cli.images import image_files
 from recaffe.demo import datasets, lenet
 from recaffe.errors import DeviceError, RecaffeError, UsageError
-from recaffe.formats import idx
-from recaffe.formats.prototxt import to_text
+from recaffe.formats.caffe.prototxt import to_text
+from recaffe.formats.datasets import idx
 from recaffe.solver.solver import Solver
+from recaffe.vision.folders import image_files
 from tests.support import references
 from tests.support.commands import run
 
@@ -55,7 +55,7 @@ def train_lenet(data: Path, folder: Path, device: str | None, iterations: int | 
     settings, _, count = lenet.prepare(files, folder, iterations)
     model, weights = folder / "lenet.prototxt", folder / "lenet.caffemodel"
     model.write_text(to_text(settings.net_param), "utf-8")
-    solver = Solver(settings, device=device, onlookers=False)
+    solver = Solver(settings, device=device, exposes_blobs=False)
     solver.step(settings.max_iter)
     solver.net.save_weights(weights)
     images, labels = idx.read_pair(*files[2:])

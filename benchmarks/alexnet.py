@@ -22,9 +22,9 @@ from benchmarks.processes import CHECKOUT, Worker, run
 from benchmarks.report import Row, Table, megabytes, ratio
 from recaffe.demo import datasets
 from recaffe.errors import RecaffeError
-from recaffe.formats import idx
-from recaffe.formats.prototxt import read_net, read_solver
-from recaffe.formats.schema import Message, pb
+from recaffe.formats.caffe.prototxt import read_net, read_solver
+from recaffe.formats.caffe.schema import Message, pb
+from recaffe.formats.datasets import idx
 from recaffe.net.net import Net
 from recaffe.solver.solver import Solver
 from tests.support import references
@@ -49,7 +49,7 @@ def example_settings(database: str, batch: int) -> Message:
 
 
 def recaffe_step(database: str, batch: int) -> Step:
-    solver = Solver(example_settings(database, batch), onlookers=False)
+    solver = Solver(example_settings(database, batch), exposes_blobs=False)
 
     def step() -> float:
         solver.step(1)
@@ -61,17 +61,17 @@ def recaffe_step(database: str, batch: int) -> Step:
 def layer_list(definition: Message) -> list[nets.Layer]:
     """The net in the form from which the benchmarks build PyTorch's."""
     layers = []
-    for site in Net(definition, pb.TRAIN, device="reference").sites:
-        layer, settings = site.layer.definition, {}
+    for wired in Net(definition, pb.TRAIN, device="reference").sites:
+        layer, settings = wired.definition, {}
         if layer.type in ("Convolution", "Pooling"):
             window = getattr(layer, f"{layer.type.lower()}_param")
             for field, default in (("kernel_size", 0), ("stride", 1), ("pad", 0)):
                 settings[field] = next(iter(getattr(window, field)), default)
             settings["pool"] = pb.PoolingParameter.PoolMethod.Name(layer.pooling_param.pool)
-        top, weights = site.tops[0], tuple(weight.shape for weight in site.weights)
+        top, weights = wired.tops[0], tuple(weight.shape for weight in wired.weights)
         bottoms = tuple(layer.bottom)
         layers.append(
-            nets.Layer(site.name, layer.type, bottoms, top.name, top.shape, settings, weights)
+            nets.Layer(wired.name, layer.type, bottoms, top.name, top.shape, settings, weights)
         )
     return layers
 

@@ -24,7 +24,7 @@ from recaffe.cli.flags import comma_list
 from recaffe.cli.main import main as command
 from recaffe.demo import datasets
 from recaffe.errors import RecaffeError
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.solver.solver import Solver
 from tests.support import references
 
@@ -34,7 +34,7 @@ _WARM_STEPS = 10
 
 def _solvers(database: Path, device: str, options: Options) -> dict[str, Solver]:
     fed, constant = (alexnet._settings(str(database), _BATCH) for _ in range(2))
-    reading = Solver(fed, device=device, options=options, onlookers=False)
+    reading = Solver(fed, device=device, options=options, exposes_blobs=False)
     shapes = {name: reading.net.blobs[name].shape for name in ("data", "label")}
     layer = pb.LayerParameter(name="input", type="Input", top=list(shapes))
     for shape in shapes.values():
@@ -42,9 +42,9 @@ def _solvers(database: Path, device: str, options: Options) -> dict[str, Solver]
     constant.net_param.layer[0].CopyFrom(layer)
     # At the example's rate, one batch would soon be fitted, and its gradients be zeros.
     constant.base_lr = 1e-6
-    resting = Solver(constant, device=device, options=options, onlookers=False)
-    resting.net.blobs["data"].data_cell.assign(weights.random_input(shapes["data"]))
-    resting.net.blobs["label"].data_cell.assign(np.arange(_BATCH, dtype=np.float32) % 10)
+    resting = Solver(constant, device=device, options=options, exposes_blobs=False)
+    resting.net.blobs["data"].data_memory.assign(weights.random_input(shapes["data"]))
+    resting.net.blobs["label"].data_memory.assign(np.arange(_BATCH, dtype=np.float32) % 10)
     return {"LMDB": reading, "Constant": resting}
 
 

@@ -135,7 +135,7 @@ def startup(bench: Bench) -> Iterator[Table]:
 
 
 def _peak_bytes(bench: Bench, contender: Contender, job: Job) -> int | None:
-    """Over three passes. Training goes through `caffe train`, which keeps no blob for onlookers."""
+    """Over three passes. Training goes through `caffe train`, which exposes no blobs."""
     if job.train and contender.engine != "pytorch":
         solver = f"--solver={bench.files.solver(job)}"
         return run(bench.host(contender), "caffe", "train", solver).peak_bytes

@@ -57,7 +57,7 @@ def infer(bench: Bench, size: int) -> Row:
 
 
 def train(bench: Bench, size: int) -> Row:
-    """Through `caffe train`, which keeps no blob for onlookers."""
+    """Through `caffe train`, which keeps no blob for exposes_blobs."""
     solver = bench.files.solver(Job("volume3d", True, 1, size))
     done = run(bench.host(RECAFFE), "caffe", "train", f"--solver={solver}")
     return {"Seconds to start and take three steps": done.seconds, **_memory(done.peak_bytes)}

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import nets
-from recaffe.formats.schema import pb
-from recaffe.formats.weights import write_weights
+from recaffe.formats.caffe.schema import pb
+from recaffe.formats.caffe.weights import write_weights
 
 Array = NDArray[np.float32]
 Weights = dict[str, list[Array]]

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support import devices, references
+from tests.support.detectors import nano  # noqa: F401 (a fixture)
 from tests.support.oracle import Oracle
 
 os.environ["GLOG_logtostderr"] = "1"  # noqa: SIM112 (or every command leaves a log file behind)

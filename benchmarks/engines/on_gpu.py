@@ -12,8 +12,8 @@ from benchmarks import weights
 from benchmarks.files import SGD, Files, Job
 from benchmarks.weights import Array
 from recaffe.backends.base import Options, Timing
-from recaffe.formats.schema import pb
-from recaffe.formats.weights import read_weights
+from recaffe.formats.caffe.schema import pb
+from recaffe.formats.caffe.weights import read_weights
 from recaffe.net.net import Net
 from recaffe.solver.solver import Solver
 
@@ -36,13 +36,13 @@ class Engine:
 def ours(files: Files, job: Job, device: str, options: Options) -> Engine:
     solver = None
     if job.train:
-        solver = Solver(files.solver(job), device=device, options=options, onlookers=False)
+        solver = Solver(files.solver(job), device=device, options=options, exposes_blobs=False)
         net = solver.net
-        net.blobs["label"].data_cell.assign(np.load(files.label(job)))
+        net.blobs["label"].data_memory.assign(np.load(files.label(job)))
     else:
-        net = Net(files.model(job), pb.TEST, device=device, options=options, onlookers=False)
+        net = Net(files.model(job), pb.TEST, device=device, options=options, exposes_blobs=False)
         net.load_weights(files.caffemodel(job.name))
-    net.blobs["data"].data_cell.assign(np.load(files.data(job)))
+    net.blobs["data"].data_memory.assign(np.load(files.data(job)))
 
     def run(count: int) -> None:
         if solver:
@@ -61,7 +61,7 @@ def ours(files: Files, job: Job, device: str, options: Options) -> Engine:
 
     run(_WARM_PASSES)
     output = net.blobs["loss" if job.train else "prob"]
-    return Engine(run, output.data_cell.copy(output.shape), launches)
+    return Engine(run, output.data_memory.copy(output.shape), launches)
 
 
 def pytorch(

@@ -14,7 +14,7 @@ import numpy as np
 from scans import COLUMNS, Array, cube, find_scans, read_scan
 
 import caffe
-from recaffe.errors import RecaffeError
+from recaffe import RecaffeError
 
 LEAST_LOGIT = -4
 MOST_CANDIDATES = 100

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from scans import Array, find_scans, read_table
 
-from recaffe.errors import DataError, RecaffeError
+from recaffe import DataError, RecaffeError
 
 RATES = 2.0 ** np.arange(-3, 4)
 # LUNA16 lists some excluded findings without a size, and gives them this one.

@@ -12,8 +12,7 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 
-from recaffe.errors import DataError, FileError
-from recaffe.formats.lists import read_lines
+from recaffe import DataError, FileError, read_lines
 
 Array = NDArray[Any]
 

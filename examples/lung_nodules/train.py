@@ -14,7 +14,7 @@ import numpy as np
 from scans import Array, cube, find_scans, read_scan, read_table
 
 import caffe
-from recaffe.errors import DataError, RecaffeError
+from recaffe import DataError, RecaffeError
 
 SOLVER = """
 net: {net}

@@ -17,7 +17,7 @@ from recaffe.cli.flags import Parser, at_least
 from recaffe.cli.main import run_script
 from recaffe.errors import DataError, UsageError
 from recaffe.formats.atomic import atomic_file
-from recaffe.formats.lists import read_lines
+from recaffe.formats.datasets.lists import read_lines
 
 _CORNERS = ["ymin", "xmin", "ymax", "xmax"]
 

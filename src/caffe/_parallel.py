@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from recaffe.errors import UsageError
 from recaffe.solver.parallel import nccl
-from recaffe.solver.parallel.team import PLACE
+from recaffe.solver.place import PLACE
 
 if TYPE_CHECKING:
-    from caffe._solver import Solver
+    from recaffe.solver import solver as engine
+
+
+class _Solver(Protocol):
+    """One of pycaffe's solvers."""
+
+    _solver: engine.Solver
 
 
 def solver_count() -> int:
@@ -45,12 +51,12 @@ def has_nccl() -> bool:
 class NCCL:
     """Joins `solver` to those of the other processes that were given the same `uid`."""
 
-    def __init__(self, solver: Solver, uid: Any, *, bf16: bool = False) -> None:
+    def __init__(self, solver: _Solver, uid: Any, *, bf16: bool = False) -> None:
         from recaffe.solver.parallel.trainer import ParallelTrainer
 
-        self._solver = engine = solver._solver
-        team = nccl.NcclTeam(engine.net.backend, uid, PLACE.rank, PLACE.size)
-        self._trainer = ParallelTrainer(engine, team, bf16)
+        self._solver = solver._solver
+        team = nccl.NcclTeam(self._solver.net.backend, uid, PLACE.rank, PLACE.size)
+        self._trainer = ParallelTrainer(self._solver, team, bf16)
 
     @staticmethod
     def new_uid() -> Any:

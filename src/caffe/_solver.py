@@ -10,8 +10,8 @@ from caffe._parallel import NCCL
 from caffe._process import chosen_device
 from caffe.pycaffe import Net
 from recaffe.backends.base import Options
+from recaffe.formats.caffe.schema import Message
 from recaffe.formats.files import PathLike
-from recaffe.formats.schema import Message
 from recaffe.solver import solver as engine
 
 

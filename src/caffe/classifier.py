@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from caffe import io
 from caffe.pycaffe import Net
 from recaffe.errors import UsageError
+from recaffe.formats.caffe.schema import pb
 from recaffe.formats.files import PathLike
-from recaffe.formats.schema import pb
 
 Array = NDArray[Any]
 

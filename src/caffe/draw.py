@@ -1,6 +1,6 @@
 """Draws a NetParameter with Graphviz."""
 
-from recaffe.formats.drawing import (
+from recaffe.formats.caffe.drawing import (
     BLOB_STYLE,
     LAYER_STYLE_DEFAULT,
     NEURON_LAYER_STYLE,

@@ -11,7 +11,7 @@ from caffe import _resample
 from caffe.proto import caffe_pb2
 from recaffe.errors import UsageError
 from recaffe.formats.files import PathLike
-from recaffe.formats.images import Decoder
+from recaffe.vision.decode import Decoder
 
 Array = NDArray[Any]
 

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from caffe.proto import caffe_pb2
-from recaffe.formats.schema import Message, pb
+from recaffe.formats.caffe.schema import Message, pb
 
 
 class Top:

@@ -19,8 +19,8 @@ from recaffe.errors import ShapeError, UsageError
 from recaffe.formats.files import PathLike
 from recaffe.layers.python import BlobVec, Layer, Python
 from recaffe.net import net as engine
-from recaffe.net.blob import Blob
-from recaffe.net.site import Site, errors_at
+from recaffe.net.blobs.blob import Blob
+from recaffe.net.wiring.wired_layer import WiredLayer, errors_at
 
 __all__ = ["Blob", "Layer", "Net"]
 
@@ -86,22 +86,22 @@ class Net:
 
     def _wrap(self, net: engine.Net) -> None:
         self._net, self._may_lack_weights = net, False
-        sites = net.sites
-        self._layer_names = [site.name for site in sites]
+        layers = net.layers
+        self._layer_names = [wired.name for wired in layers]
         self._blob_names = list(net.blobs)
         self.name = net.name
         self.inputs, self.outputs = list(net.inputs), list(net.outputs)
         self.blobs = OrderedDict(net.blobs)
-        self.layers = [_layer_of(site) for site in sites]
+        self.layers = [_layer_of(wired) for wired in layers]
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers, strict=True))
         self.params = OrderedDict(
             (name, layer.blobs)
             for name, layer in zip(self._layer_names, self.layers, strict=True)
             if layer.blobs
         )
-        self.top_names = OrderedDict((s.name, list(s.layer.definition.top)) for s in sites)
-        self.bottom_names = OrderedDict((s.name, [b.name for b in s.bottoms]) for s in sites)
-        weights = {b: w for s in sites for b, w in zip(s.tops, s.loss_weights, strict=True)}
+        self.top_names = OrderedDict((s.name, list(s.layer.definition.top)) for s in layers)
+        self.bottom_names = OrderedDict((s.name, [b.name for b in s.bottoms]) for s in layers)
+        weights = {b: w for s in layers for b, w in zip(s.tops, s.loss_weights, strict=True)}
         self.blob_loss_weights = OrderedDict((n, weights[b]) for n, b in net.blobs.items())
         # Private in pycaffe, but scripts use them.
         self._blobs = list(self.blobs.values())
@@ -242,10 +242,10 @@ class Net:
         """Feed the MemoryData layer from these float32 arrays, which are not copied."""
         from recaffe.layers.data.memory import MemoryData
 
-        for site in self._net.sites:
-            if isinstance(site.layer, MemoryData):
-                with errors_at(site.place):
-                    return site.layer.set_arrays(data, labels)
+        for wired in self._net.layers:
+            if isinstance(wired.layer, MemoryData):
+                with errors_at(wired.place):
+                    return wired.layer.set_arrays(data, labels)
         raise UsageError(f"{self._net.origin}: set_input_arrays needs a MemoryData layer")
 
     def before_forward(self, callback: Callable[[int], object]) -> None:
@@ -355,10 +355,10 @@ def _nearest(name: str, known: Iterable[str]) -> str:
     return "".join(f"; did you mean {n!r}?" for n in difflib.get_close_matches(str(name), known, 1))
 
 
-def _layer_of(site: Site) -> Layer:
-    if isinstance(site.layer, Python):
-        instance: Layer = site.layer.instance
+def _layer_of(wired: WiredLayer) -> Layer:
+    if isinstance(wired.layer, Python):
+        instance: Layer = wired.layer.instance
         return instance
     layer = Layer()
-    layer.type, layer.blobs = site.layer.definition.type, BlobVec(site.weights)
+    layer.type, layer.blobs = wired.definition.type, BlobVec(wired.weights)
     return layer

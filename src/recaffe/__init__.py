@@ -3,25 +3,92 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from recaffe import moved
+from recaffe.errors import (
+    DataError,
+    DefinitionError,
+    DeviceError,
+    DivergenceError,
+    FileError,
+    RecaffeError,
+    ShapeError,
+    UsageError,
+)
+from recaffe.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from recaffe import ops
-    from recaffe.api.model import Model, load
-    from recaffe.api.training import Progress, Training, train
-    from recaffe.errors import RecaffeError
+    from recaffe.convert.deploy import deploy
+    from recaffe.convert.export import export_onnx
+    from recaffe.convert.optimize import optimize
+    from recaffe.convert.quantize.calibrate import quantize
+    from recaffe.formats.datasets.lists import read_lines
     from recaffe.layers.custom import layer
+    from recaffe.runtime.model import Model, load
+    from recaffe.workflows.databases.annoset import convert_annoset
+    from recaffe.workflows.databases.classic_sets import (
+        convert_cifar_data,
+        convert_mnist_data,
+        convert_mnist_siamese_data,
+    )
+    from recaffe.workflows.databases.features import extract_features
+    from recaffe.workflows.databases.imageset import convert_imageset
+    from recaffe.workflows.databases.mean import compute_image_mean
+    from recaffe.workflows.training import Progress, Training, train
+    from recaffe.workflows.tune import tune
 
-__version__ = "0.1.0"
-__all__ = ["Model", "Progress", "RecaffeError", "Training", "layer", "load", "ops", "train"]
+__all__ = [
+    "DataError",
+    "DefinitionError",
+    "DeviceError",
+    "DivergenceError",
+    "FileError",
+    "Model",
+    "Progress",
+    "RecaffeError",
+    "ShapeError",
+    "Training",
+    "UsageError",
+    "compute_image_mean",
+    "convert_annoset",
+    "convert_cifar_data",
+    "convert_imageset",
+    "convert_mnist_data",
+    "convert_mnist_siamese_data",
+    "deploy",
+    "export_onnx",
+    "extract_features",
+    "layer",
+    "load",
+    "ops",
+    "optimize",
+    "quantize",
+    "read_lines",
+    "train",
+    "tune",
+]
 
-_HOMES = {
-    "Model": "api.model",
-    "load": "api.model",
-    "Progress": "api.training",
-    "Training": "api.training",
-    "train": "api.training",
-    "RecaffeError": "errors",
-    "layer": "layers.custom",
+_NAMES = {
+    "runtime.model": "Model load",
+    "workflows.training": "Progress Training train",
+    "formats.datasets.lists": "read_lines",
+    "layers.custom": "layer",
+    "convert.deploy": "deploy",
+    "convert.export": "export_onnx",
+    "convert.optimize": "optimize",
+    "convert.quantize.calibrate": "quantize",
+    "workflows.tune": "tune",
+    "workflows.databases.imageset": "convert_imageset",
+    "workflows.databases.annoset": "convert_annoset",
+    "workflows.databases.classic_sets": (
+        "convert_cifar_data convert_mnist_data convert_mnist_siamese_data"
+    ),
+    "workflows.databases.mean": "compute_image_mean",
+    "workflows.databases.features": "extract_features",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

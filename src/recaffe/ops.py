@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from numpy.typing import ArrayLike
 
-from recaffe.formats.prototxt import parse_message
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.prototxt import parse_message
+from recaffe.formats.caffe.schema import pb
 from recaffe.graph.functions import (
     concatenate,
     equal,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from recaffe.backends.tuning import Tuner
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from tests.support.commands import run
 
@@ -52,6 +52,6 @@ def test_later_nets_use_what_the_command_found(tuned_device, folder, monkeypatch
         return choose(tuner, key, candidates, None)
 
     monkeypatch.setattr(Tuner, "choose", spy)
-    Net(model, pb.TEST, device=tuned_device, onlookers=False).forward()
+    Net(model, pb.TEST, device=tuned_device, exposes_blobs=False).forward()
     assert chosen
     assert chosen <= winners

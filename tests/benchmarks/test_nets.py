@@ -4,7 +4,7 @@ from google.protobuf import text_format
 
 from benchmarks import nets, weights
 from benchmarks.files import Files, Job
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 
 
 def parse(text):

@@ -9,7 +9,7 @@ import recaffe
 from benchmarks import accuracy, alexnet, volumes
 from benchmarks.files import Files, Job
 from recaffe.demo.datasets import SAMPLE
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from tests.support.datasets import noise, write_database
 from tests.support.numbers import assert_close
@@ -55,7 +55,7 @@ def test_pytorch_gets_the_examples_alexnet(tmp_path):
     net = Net(definition, pb.TEST, device="cpu")
     net.forward()
     assert net.blobs["data"].shape == (2, 1, 224, 224)
-    weights = {site.name: [blob.data for blob in site.weights] for site in net.sites}
+    weights = {wired.name: [blob.data for blob in wired.weights] for wired in net.layers}
     with torch.no_grad():
         scores = Model(layers, weights).eval()(torch.from_numpy(net.blobs["data"].data))
     assert_close(scores.numpy(), net.blobs["fc8"].data, 1e-3)

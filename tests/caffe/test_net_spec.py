@@ -7,7 +7,7 @@ from caffe.net_spec import NetSpec, param_name_dict
 from caffe.net_spec import layers as L
 from caffe.net_spec import params as P
 from caffe.proto import caffe_pb2
-from recaffe.formats.prototxt import parse_net
+from recaffe.formats.caffe.prototxt import parse_net
 
 
 def test_nets_are_those_that_pycaffe_writes(oracle):

@@ -7,7 +7,7 @@ import pytest
 
 import caffe
 from recaffe.errors import DeviceError, FileError, UsageError
-from recaffe.solver.parallel.team import PLACE
+from recaffe.solver.place import PLACE
 from tests.support import training as t
 from tests.support.numbers import assert_close
 

@@ -13,8 +13,8 @@ import caffe
 import recaffe
 from caffe import _classify, _detect
 from recaffe.cli.main import run_script
-from recaffe.formats import datum
-from recaffe.formats.blobs import write_blob
+from recaffe.data import datum
+from recaffe.formats.caffe.blobs import write_blob
 from recaffe.formats.databases import open_database
 from tests.support.commands import run
 from tests.support.datasets import picture

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from recaffe.cli import convert_imageset
-from recaffe.formats import datum
+from recaffe.data import datum
 from recaffe.formats.databases import open_database
+from recaffe.workflows.databases import imageset
 from tests.support.commands import command_line, run
 from tests.support.datasets import BACKENDS, needs_leveldb, noise, picture, planes, read_database
 
@@ -136,7 +136,7 @@ def test_worker_processes_give_the_same_database_and_log(folder, monkeypatch):
     Image.fromarray(noise(24, 32).astype(np.uint16)).save("in/deep.png")
     write_list("deep.png 0", *(f"{index % 7}.png {index}" for index in range(300)))
     on_threads = convert()
-    monkeypatch.setattr(convert_imageset, "IMAGES_WORTH_PROCESSES", 1)
+    monkeypatch.setattr(imageset, "IMAGES_WORTH_PROCESSES", 1)
     assert convert(database="other").messages == on_threads.messages
     assert "deep.png has 16 bits" in on_threads.warnings
     assert list(open_database("other").items()) == list(open_database("db").items())

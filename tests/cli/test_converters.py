@@ -6,9 +6,9 @@ import os
 import numpy as np
 import pytest
 
-from recaffe.cli import convert_cifar_data
-from recaffe.formats.blobs import read_blob
+from recaffe.formats.caffe.blobs import read_blob
 from recaffe.formats.databases import open_database
+from recaffe.workflows.databases import classic_sets
 from tests.support.commands import run
 from tests.support.datasets import (
     BACKENDS,
@@ -83,7 +83,7 @@ def test_cifar_records_are_caffes(oracle, folder):
 
 
 def test_a_truncated_cifar_file_is_refused_before_anything_is_written(folder, monkeypatch):
-    monkeypatch.setattr(convert_cifar_data, "RECORDS_PER_FILE", 2)
+    monkeypatch.setattr(classic_sets, "RECORDS_PER_FILE", 2)
     for name in CIFAR_FILES:
         (folder / name).write_bytes(bytes(4000 if name == "test_batch.bin" else 2 * 3073))
     failure = run("convert_cifar_data", ".", "out", "lmdb", status=1).stderr

@@ -11,8 +11,8 @@ import pytest
 
 from recaffe import __version__
 from recaffe.cli import main
-from recaffe.cli.progress import progress
 from recaffe.errors import FileError
+from recaffe.progress import progress
 from tests.support.commands import command_line, run
 from tests.support.references import CHECKOUT
 
@@ -32,7 +32,7 @@ def probe(monkeypatch):
         logging.getLogger("recaffe.probe").warning("careful")
 
     command = SimpleNamespace(add_flags=add_flags, run=act, __doc__="Probes.")
-    monkeypatch.setitem(sys.modules, "recaffe.cli.probe", command)
+    monkeypatch.setitem(sys.modules, "recaffe.cli.caffe.probe", command)
     monkeypatch.setitem(main.COMMANDS, "probe", (main.ACTION, "probe"))
     return command
 

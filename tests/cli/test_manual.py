@@ -1,15 +1,14 @@
 """The help, and the pages that list the commands and show how to move to them."""
 
 import argparse
-import importlib
 import re
 
 import numpy as np
 import pytest
 
 from recaffe.cli.flags import Parser
-from recaffe.cli.main import ACTION, COMMANDS, OWN, TOOL
-from recaffe.formats.schema import pb
+from recaffe.cli.main import ACTION, COMMANDS, OWN, TOOL, module_of
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from tests.support.layers import input_text, layer_text
 from tests.support.numbers import assert_close
@@ -21,7 +20,7 @@ HEADINGS = {ACTION: ACTION, TOOL: TOOL, OWN: "recaffe's own"}
 
 def arguments(name):
     parser = Parser(name)
-    importlib.import_module(f"recaffe.cli.{name}").add_flags(parser)
+    module_of(name).add_flags(parser)
     return parser._actions
 
 
@@ -49,7 +48,7 @@ def test_the_page_lists_exactly_the_commands_with_their_arguments(kind):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_argument_has_help(name):
-    assert importlib.import_module(f"recaffe.cli.{name}").__doc__
+    assert module_of(name).__doc__
     assert not [action.dest for action in arguments(name) if not action.help]
 
 

@@ -10,11 +10,11 @@ from PIL import Image
 import caffe
 from recaffe.backends.base import Compiler
 from recaffe.backends.reference import ReferenceBackend
+from recaffe.convert.quantize.histogram import Histogram
 from recaffe.errors import FileError, UsageError
-from recaffe.formats.blobs import write_blob
+from recaffe.formats.caffe.blobs import write_blob
 from recaffe.formats.calibration import Calibration, read_calibration, write_calibration
 from recaffe.graph.passes.fold import fold_affine, fold_transposes
-from recaffe.net.histogram import Histogram
 from tests.support.commands import run
 from tests.support.datasets import noise, write_database
 from tests.support.pycaffe import conv, fc, given, in_place, layer

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from recaffe.data import datum
 from recaffe.data.database import DatabaseImages
 from recaffe.data.hdf5 import Hdf5Loader
 from recaffe.data.image_list import ListedImages
 from recaffe.data.images import Geometry, ImageLoader
 from recaffe.data.source import Source
-from recaffe.data.windows import WindowLoader, WindowSettings
+from recaffe.data.window_crops import WindowLoader, WindowSettings
 from recaffe.errors import DataError
-from recaffe.formats import datum
-from recaffe.formats.images import Decoder, encode
-from recaffe.formats.lists import ImageList
-from recaffe.formats.windows import read_windows
+from recaffe.formats.datasets.lists import ImageList
+from recaffe.formats.datasets.window_file import read_windows
+from recaffe.vision.decode import Decoder, encode
 from tests.support.datasets import BACKENDS, noise, write_database, write_values
 
 COUNT = 11

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import caffe
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from tests.differential.generator import draw
 from tests.differential.recipes import RECIPES
@@ -70,7 +70,7 @@ def exercise(path, phase, weights, passes, write_diffs, jitter=0):
 
 def _train_unwatched(net, sketch):
     """As `caffe train` runs it: forward and backward as one program, keeping only the outputs."""
-    weights = {blob.name: blob for site in net.sites for blob in site.weights}
+    weights = {blob.name: blob for wired in net.layers for blob in wired.weights}
     for name, arrays in sketch.weights.items():
         for index, array in enumerate(arrays):
             weights[f"{name}[{index}]"].data[...] = array
@@ -95,7 +95,7 @@ def compare(oracle, seed, folder):
     arguments = (str(path), phase, sketch.weights, sketch.inputs, sketch.forced)
     expected = oracle.call(exercise, *arguments)
 
-    unwatched = Net(path, phase, onlookers=False)
+    unwatched = Net(path, phase, exposes_blobs=False)
     if sketch.training and not sketch.forced and seed % 2:
         actual = _train_unwatched(unwatched, sketch)
     else:
@@ -104,8 +104,8 @@ def compare(oracle, seed, folder):
     # Caffe uses the diffs that backward does not ask for as scratch space.
     unasked = sketch.shared_diffs | {
         blob.name
-        for site in unwatched.sites
-        for blob, wanted in zip(site.bottoms, site.bottom_gradients, strict=True)
+        for wired in unwatched.layers
+        for blob, wanted in zip(wired.bottoms, wired.bottom_gradients, strict=True)
         if not wanted
     }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from recaffe.formats.prototxt import parse_net
+from recaffe.formats.caffe.prototxt import parse_net
 from recaffe.net.net import Net
 from tests.support.layers import input_text, layer_text
 
@@ -101,9 +101,9 @@ class Sketch:
 
         alone = input_text({bottom: self.shapes[bottom] for bottom in bottoms}) + self.layers[-1]
         net = Net(parse_net(alone), device="reference")
-        (site,) = (site for site in net.sites if site.name == name)
-        self.shapes.update({top: blob.shape for top, blob in zip(names, site.tops, strict=True)})
-        self.weights[name] = [self._weight(type, i, w.shape) for i, w in enumerate(site.weights)]
+        (wired,) = (wired for wired in net.layers if wired.name == name)
+        self.shapes.update({top: blob.shape for top, blob in zip(names, wired.tops, strict=True)})
+        self.weights[name] = [self._weight(type, i, w.shape) for i, w in enumerate(wired.weights)]
 
         self.unused = [blob for blob in self.unused if blob not in bottoms] + names
         self.overwritable.difference_update(bottoms)

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import nets, weights
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from tests.support.numbers import assert_close
 
@@ -75,24 +75,24 @@ def test_each_layer_agrees_given_caffes_own_inputs(model, device, oracle):
     records = oracle.call(_layer_by_layer, folder, data, labels)
     net = Net(folder / "train", pb.TRAIN)
     net.load_weights(folder / "weights")
-    assert [site.name for site in net.sites] == list(records)
+    assert [wired.name for wired in net.layers] == list(records)
 
-    for site in net.sites[1:]:
-        record, kind = records[site.name], site.layer.definition.type
-        for blob, values in zip(site.bottoms, record["bottom", "data"], strict=True):
+    for wired in net.layers[1:]:
+        record, kind = records[wired.name], wired.definition.type
+        for blob, values in zip(wired.bottoms, record["bottom", "data"], strict=True):
             blob.data[...] = values
-        net.forward(site.index, site.index)
+        net.forward(wired.index, wired.index)
         if kind == "Dropout":
             continue  # Caffe draws another mask.
-        for blob, values in zip(site.tops, record["top", "data"], strict=True):
-            assert_close(blob.data, values, 1e-4, f"the top of {site.name}")
-        for blob, values in zip(site.tops, record["top", "diff"], strict=True):
+        for blob, values in zip(wired.tops, record["top", "data"], strict=True):
+            assert_close(blob.data, values, 1e-4, f"the top of {wired.name}")
+        for blob, values in zip(wired.tops, record["top", "diff"], strict=True):
             blob.diff[...] = values
-        net.backward(site.index, site.index)
-        blobs = site.bottoms + site.weights
+        net.backward(wired.index, wired.index)
+        blobs = wired.bottoms + wired.weights
         expected = record["bottom", "diff"] + record["weight", "diff"]
-        wanted = site.bottom_gradients + site.weight_gradients
+        wanted = wired.bottom_gradients + wired.weight_gradients
         assert any(wanted)
         for blob, values, check in zip(blobs, expected, wanted, strict=True):
             if check:
-                assert_close(blob.diff, values, 1e-4, f"{site.name}: the diff of {blob.name}")
+                assert_close(blob.diff, values, 1e-4, f"{wired.name}: the diff of {blob.name}")

@@ -7,9 +7,9 @@ import h5py
 import numpy as np
 import pytest
 
-from recaffe.formats.blobs import write_blob
-from recaffe.formats.prototxt import read_net, read_solver
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.blobs import write_blob
+from recaffe.formats.caffe.prototxt import read_net, read_solver
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from recaffe.solver.solver import Solver
 from tests.support import references
@@ -132,7 +132,7 @@ def test_every_bvlc_definition_builds_with_caffes_shapes(
             continue
         net = Net("quick.prototxt", phase, stages=stages, device="reference")
         blobs = [(name, blob.shape) for name, blob in net.blobs.items()]
-        weights = [blob.shape for site in net.sites for blob in site.weights]
+        weights = [blob.shape for wired in net.layers for blob in wired.weights]
         assert (blobs, weights, net.outputs) == oracle.call(shapes, "quick.prototxt", phase, stages)
 
 

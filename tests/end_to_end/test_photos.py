@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from recaffe.formats.blobs import read_blob
+from recaffe.formats.caffe.blobs import read_blob
 from tests.support import training as t
 from tests.support.commands import run
 from tests.support.datasets import picture

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from recaffe.demo.datasets import FILES, SAMPLE
-from recaffe.formats import idx
+from recaffe.formats.datasets import idx
 from tests.support.commands import run
 from tests.support.references import CHECKOUT
 

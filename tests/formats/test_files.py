@@ -103,7 +103,7 @@ def test_a_snapshot_beyond_the_disk_keeps_the_last_one():
     script = """if True:
         import resource, numpy
         from recaffe.errors import FileError
-        from recaffe.formats.solver_state import SolverState, write_solver_state
+        from recaffe.formats.caffe.solver_state import SolverState, write_solver_state
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         for hdf5 in False, True:
             try:

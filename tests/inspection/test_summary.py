@@ -8,7 +8,7 @@ import pytest
 from benchmarks import nets
 from recaffe import backends
 from recaffe.backends.base import Memory
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.inspection.survey import Survey
 from recaffe.inspection.wording import bytes_text, count_text
 from recaffe.net.net import Net
@@ -175,7 +175,7 @@ def test_missing_data_is_stood_in_for(summary):
 def test_weights_that_are_missing_misshapen_or_not_finite(summary, tmp_path):
     summary(IMAGE + conv())
     net = Net("net.prototxt", pb.TEST, device="reference")
-    net.sites[-1].weights[1].data[0] = np.nan
+    net.layers[-1].weights[1].data[0] = np.nan
     net.save_weights(tmp_path / "w")
     output = summary(IMAGE + conv() + conv("x", "y", name="new"), "w")
     assert "w has no weights for 'new'" in output

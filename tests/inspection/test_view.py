@@ -11,7 +11,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from benchmarks import nets
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from tests.support.commands import run
 from tests.support.layers import input_text, layer_text
@@ -210,7 +210,7 @@ def test_a_broken_net_is_drawn_with_its_error(view):
 def test_times_and_first_filters(view, tmp_path):
     assert view(SMALL).locator("img, .time").count() == 0
     net = Net("net.prototxt", pb.TEST, device="reference")
-    net.sites[1].weights[0].data[1, 0] = 2
+    net.layers[1].weights[0].data[1, 0] = 2
     net.save_weights(tmp_path / "weights")
     page = view(SMALL, "weights", "--time", "--iterations", 1, "--device", "cpu")
     assert "ms on cpu" in page.inner_text("#details")

@@ -7,13 +7,13 @@ import h5py
 import numpy as np
 import pytest
 
+from recaffe.data import datum
 from recaffe.errors import DataError, DefinitionError, FileError, RecaffeError, ShapeError
-from recaffe.formats import datum
-from recaffe.formats.blobs import write_blob
-from recaffe.formats.images import encode
-from recaffe.formats.resize import resize
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.blobs import write_blob
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
+from recaffe.vision.decode import encode
+from recaffe.vision.resize import resize
 from tests.support.datasets import (
     needs_leveldb,
     noise,
@@ -46,7 +46,7 @@ def batches(net, count=1):
     results = []
     for _ in range(count):
         net.forward()
-        results.append({name: b.data_cell.copy(b.shape) for name, b in net.blobs.items()})
+        results.append({name: b.data_memory.copy(b.shape) for name, b in net.blobs.items()})
     return results
 
 
@@ -299,7 +299,7 @@ def test_memory_data(oracle, device):
     assert net.blobs["label"].shape == shape
     with pytest.raises(RecaffeError, match="set_input_arrays"):
         net.forward()
-    layer = net.sites[0].layer
+    layer = net.layers[0].layer
     for bad, message in [
         ((data.astype(float), labels), "float32"),
         ((data[..., ::-1], labels), "contiguous"),
@@ -324,7 +324,7 @@ def test_an_in_place_layer_leaves_the_callers_array_alone(device):
         more='layer { name: "relu" type: "ReLU" bottom: "data" top: "data" }',
     )
     data = np.array([[[[-1, 2]]]], np.float32)
-    net.sites[0].layer.set_arrays(data, np.zeros(1, np.float32))
+    net.layers[0].layer.set_arrays(data, np.zeros(1, np.float32))
     assert batches(net)[0]["data"].ravel().tolist() == [0, 2]
     assert data.ravel().tolist() == [-1, 2]
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.prototxt import parse_message
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.prototxt import parse_message
+from recaffe.formats.caffe.schema import pb
 from recaffe.layers.fillers import check_filler, fill
 from tests.support.layers import Case, layer_text
 from tests.support.numbers import assert_close

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from recaffe.formats.blobs import write_blob
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.blobs import write_blob
+from recaffe.formats.caffe.schema import pb
 from tests.support.layers import Case, run_layer, spread
 from tests.support.numbers import assert_close
 

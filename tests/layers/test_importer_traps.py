@@ -6,9 +6,9 @@ Where the oracle has the setting, it confirms each example.
 import numpy as np
 import pytest
 
-from recaffe.formats.blobs import encode_blob
-from recaffe.formats.prototxt import parse_net
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.blobs import encode_blob
+from recaffe.formats.caffe.prototxt import parse_net
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from tests.support.layers import Case, run_layer
 from tests.support.numbers import assert_close

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from recaffe.formats.prototxt import parse_net
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.prototxt import parse_net
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from tests.support.layers import Case, input_text, layer_text, spread
 from tests.support.numbers import assert_close
@@ -91,7 +91,7 @@ def test_layers_follow_a_filter_down_to_no_rows(device, selector):
     net = run(texts, "5", x=X, keep=selector)
     assert net.blobs["5"].shape == (sum(selector), 4)
     assert net.blobs["x"].diff.any((1, 2, 3)).tolist() == selector
-    assert all(np.isfinite(blob.diff).all() for site in net.sites for blob in site.weights)
+    assert all(np.isfinite(blob.diff).all() for wired in net.layers for blob in wired.weights)
 
 
 @pytest.mark.parametrize(

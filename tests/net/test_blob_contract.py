@@ -123,7 +123,7 @@ def test_a_fused_away_blob_is_that_of_the_last_pass(tmp_path, device):
     net, expected = fused(tmp_path), plain(tmp_path)
     net.forward()
     expected.forward()
-    assert all(net.blobs[name].data_cell.is_deferred for name in ("c1", "bn", "sc"))
+    assert all(net.blobs[name].data_memory.is_deferred for name in ("c1", "bn", "sc"))
     for each in (net, expected):
         each.blobs["data"].data[...] = 7
         each.params["c1"][0].data[...] = 0

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from recaffe.net import canvas
+from recaffe.net.plans import canvas
 from tests.support.numbers import assert_close
 from tests.support.pycaffe import build, conv, fc, given, in_place, layer, noise, pool
 

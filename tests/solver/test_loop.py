@@ -48,8 +48,8 @@ def test_weights_reach_a_layer_that_only_the_test_net_has():
     weights = t.write_first_weights()
     t.write_net(t.data(), t.smooth(), fc("extra", "hidden", settings=t.TEST))
     solver = Solver(t.write_solver(weights=weights, random_seed=2, test_iter=1, test_interval=1))
-    (site,) = (site for site in solver.test_nets[0].sites if site.name == "extra")
-    np.testing.assert_array_equal(site.weights[0].data, t.stored_weights(weights)["extra/0"])
+    (wired,) = (wired for wired in solver.test_nets[0].sites if wired.name == "extra")
+    np.testing.assert_array_equal(wired.weights[0].data, t.stored_weights(weights)["extra/0"])
 
 
 def test_iter_size_equals_a_larger_batch(device):

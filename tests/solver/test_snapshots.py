@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from recaffe.formats.solver_state import read_solver_state, write_solver_state
+from recaffe.formats.caffe.solver_state import read_solver_state, write_solver_state
 from recaffe.solver import signals
 from recaffe.solver.solver import Solver
 from tests.support import training as t
@@ -80,7 +80,7 @@ def test_a_run_stopped_during_a_test_resumes_exactly(workdir):
     write_random_project()
     t.train(**TESTED)
     expected = t.snapshot_bytes("run_iter_10")
-    solver = Solver("solver.prototxt", onlookers=False)
+    solver = Solver("solver.prototxt", exposes_blobs=False)
     solver.step(6)
     solver.test_nets[0].runner.watch("after_forward", lambda _: solver.request(signals.STOP))
     solver.solve()

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from recaffe.formats import datum
+from recaffe.data import datum
 from recaffe.formats.databases import create_database, open_database
-from recaffe.formats.images import Decoder
+from recaffe.vision.decode import Decoder
 
 needs_leveldb = pytest.mark.skipif(not find_spec("plyvel"), reason="plyvel is not installed")
 BACKENDS = ["lmdb", pytest.param("leveldb", marks=needs_leveldb)]

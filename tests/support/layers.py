@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recaffe.formats.prototxt import parse_net
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.prototxt import parse_net
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from tests.support.numbers import assert_close
 
@@ -77,8 +77,8 @@ class OneLayer:
         text += layer_text(case.type, inputs, [f"y{i}" for i in range(case.tops)], case.settings)
         seed = np.random.SeedSequence(0)
         self.net = Net(parse_net("force_backward: true\n" + text), case.phase, seed=seed)
-        self.site = site = self.net.sites[-1]
-        self.bottoms, self.tops, self.weights = site.bottoms, site.tops, site.weights
+        self.wired = wired = self.net.layers[-1]
+        self.bottoms, self.tops, self.weights = wired.bottoms, wired.tops, wired.weights
         for blob, x in zip(self.bottoms, inputs.values(), strict=True):
             blob.data[...] = x
         if case.weights is None:
@@ -124,7 +124,7 @@ def check_gradients(case):
         return sum(np.vdot(np.float64(y), s) for y, s in zip(one.forward(), seeds, strict=False))
 
     wanted = [
-        gets and i not in case.fixed_bottoms for i, gets in enumerate(one.site.bottom_gradients)
+        gets and i not in case.fixed_bottoms for i, gets in enumerate(one.wired.bottom_gradients)
     ]
     wanted += [i not in case.fixed_weights for i in range(len(one.weights))]
     assert any(wanted), f"{case} has nothing to differentiate"

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from recaffe.demo.datasets import SAMPLE, find
-from recaffe.formats import idx
-from recaffe.formats.solver_state import read_solver_state
-from recaffe.formats.weights import read_weights
+from recaffe.formats.caffe.solver_state import read_solver_state
+from recaffe.formats.caffe.weights import read_weights
+from recaffe.formats.datasets import idx
 from tests.support.commands import command_line, run
 from tests.support.datasets import noise, write_database
 from tests.support.numbers import assert_close

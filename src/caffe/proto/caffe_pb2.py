@@ -2,8 +2,8 @@
 
 import typing as _typing
 
-from recaffe.formats.schema import compiled as _compiled
-from recaffe.formats.schema import loader as _loader
+from recaffe.formats.caffe.schema import compiled as _compiled
+from recaffe.formats.caffe.schema import loader as _loader
 
 globals().update(_loader.load(_compiled.BVLC, __name__))
 

@@ -34,8 +34,12 @@ class Options:
     tune: bool = False
     # For int8: the low and high of each layer's input, by the layer's name. Low <= 0 <= high.
     calibration: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    # The most CPU threads that one run may use. By default it may use all.
+    threads: int | None = None
 
     def __post_init__(self) -> None:
+        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
+            raise UsageError(f"threads must be a whole number, 1 or more, not {self.threads!r}.")
         if self.precision not in PRECISIONS:
             raise UsageError(
                 f"{self.precision!r} is not a precision. Choose one of {', '.join(PRECISIONS)}."
@@ -108,7 +112,11 @@ class Compiler(ABC):
 
     @abstractmethod
     def compile(self, function: Function, inputs: Sequence[View]) -> Program:
-        """`function` is pruned. Later runs pass views with the strides of `inputs`."""
+        """A program for a pruned function. Later runs pass views with the strides of `inputs`."""
+
+    def fork(self) -> Compiler:
+        """A compiler whose programs may run beside this one's, on the same prepared weights."""
+        return self
 
 
 class Backend(ABC):
@@ -118,6 +126,8 @@ class Backend(ABC):
     name: str
     # Whether waiting for a result leaves the device idle, so that callers should put it off.
     asynchronous = False
+    # How many threads can usefully run programs on it at the same time.
+    most_callers = 1
     # DLPack's type and number of the device, if `export` works.
     dlpack_device: tuple[int, int] | None = None
 

@@ -5,10 +5,13 @@ share repeats -> fold -> select kernels -> hoist weight work -> fuse -> lay out 
 
 from __future__ import annotations
 
+import copy
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
 
 from recaffe.backends.base import Backend, Compiler, Options, Program, Timing
 from recaffe.backends.tuning import Tuner
@@ -18,7 +21,7 @@ from recaffe.graph.passes.fuse import fuse
 from recaffe.graph.passes.hoist import prepared_values
 from recaffe.graph.passes.layout import LayoutRules, Step, lay_out
 from recaffe.graph.passes.memory import plan_memory
-from recaffe.graph.passes.prune import prune, share_repeats
+from recaffe.graph.passes.prune import prune, share_repeats, signature
 from recaffe.graph.scalar import COPY
 from recaffe.graph.tensor import Function, Node, Tensor
 from recaffe.graph.views import View
@@ -40,15 +43,46 @@ class Executable(ABC):
     @abstractmethod
     def run(self, timings: list[Timing] | None) -> None: ...
 
+    def twin(self) -> Executable:
+        """The same launches, to be bound to other memory. For back ends with several callers."""
+        raise NotImplementedError
+
+
+class Arena:
+    """The memory for intermediate values, which all of one caller's programs use in turn."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.view = backend.empty((0,), "uint8")
+        # Rises whenever the memory moves.
+        self.moves = 0
+
+    def reserve(self, size: int) -> None:
+        if self.view.shape[0] < size:
+            # Let go of the old memory first, so that the two never add up.
+            self.view = self._backend.empty((0,), "uint8")
+            self.view = self._backend.empty((size,), "uint8")
+            self.moves += 1
+
 
 class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
     def __init__(self, backend: Backend, options: Options) -> None:
         self.backend, self.options = backend, options
-        self.arena = backend.empty((0,), "uint8")
-        self.arena_count = 0
+        self.arena = Arena(backend)
         self.tuner = Tuner(self.device_description(), options.precision, options.tune)
+        # Forks share all that follows.
+        self._lock = threading.RLock()
         self._numbers: dict[Hashable, int] = {}
         self._prepared: dict[int, tuple[_Preparation, int]] = {}
+        # By their functions' signatures. Kept only once there is a fork that may want them too.
+        self._compiled: WeakValueDictionary[Hashable, _Compiled] | None = None
+
+    def fork(self) -> Compiler:
+        if self._compiled is None and self.backend.most_callers > 1:
+            self._compiled = WeakValueDictionary()
+        other = copy.copy(self)
+        other.arena = Arena(self.backend)
+        return other
 
     def device_description(self) -> str:
         """All about the hardware and its driver that tuning results depend on."""
@@ -73,10 +107,23 @@ class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
         """Every buffer now has its slot and offset."""
 
     def compile(self, function: Function, inputs: Sequence[View]) -> Program:
+        with self._lock:
+            if self._compiled is None:
+                return _Instance(self._compile(function, inputs), self.backend, self.arena)
+            # Weights are told apart by their memory, and other inputs only by their layout.
+            views = zip(function.inputs, inputs, strict=True)
+            layouts = [v if x in function.stable else v._replace(memory=None) for x, v in views]
+            key = signature(function), *layouts
+            compiled = self._compiled[key] = self._compiled.get(key) or self._compile(
+                function, inputs
+            )
+            return _Instance(compiled, self.backend, self.arena)
+
+    def _compile(self, function: Function, inputs: Sequence[View]) -> _Compiled:
         function = share_repeats(fold_transposes(_with_types(function, inputs)))
         function = prune(share_repeats(self.select(fold_affine(function))))
         if not function.stable:
-            return _Placed(self, function, inputs)
+            return _Compiled(self, function, inputs)
 
         views = dict(zip(function.inputs, inputs, strict=True))
         wanted = prepared_values(function, views, self._numbers)
@@ -84,13 +131,13 @@ class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
         if missing:
             weights = [value for value in function.inputs if value in function.stable]
             part = prune(Function(weights, function.nodes, [*missing.values()]))
-            preparation = _Preparation(self, part, [views[value] for value in weights])
+            preparation = _Preparation(self, part, [views[value] for value in weights], self._lock)
             self._prepared.update({n: (preparation, i) for i, n in enumerate(missing)})
         sources = [self._prepared[number] for number in wanted.values()]
         extra = [preparation.program.outputs[index] for preparation, index in sources]
         rest = prune(replace(function, inputs=[*function.inputs, *wanted]))
         preparations = list(dict.fromkeys(preparation for preparation, _ in sources))
-        return _Placed(self, rest, inputs, extra, preparations)
+        return _Compiled(self, rest, inputs, extra, preparations)
 
 
 def _with_types(function: Function, inputs: Sequence[View]) -> Function:
@@ -108,19 +155,31 @@ class _Preparation:
     """Work on weights alone, shared by all the programs that need its results."""
 
     def __init__(
-        self, compiler: PipelineCompiler[Lowered], function: Function, inputs: Sequence[View]
+        self,
+        compiler: PipelineCompiler[Lowered],
+        function: Function,
+        inputs: Sequence[View],
+        lock: threading.RLock,
     ) -> None:
-        self.program = _Placed(compiler, function, inputs)
-        self._inputs = inputs
+        compiled = _Compiled(compiler, function, inputs)
+        self.program = _Instance(compiled, compiler.backend, compiler.arena)
+        self._inputs, self._lock = inputs, lock
         self._version: int | None = None
 
-    def refresh(self, version: int) -> None:
-        if version != self._version:
-            self.program.run(self._inputs)
-            self._version = version
+    def refresh(self, version: int, arena: Arena) -> None:
+        """Bring the results up to date, in the arena of the caller that needs them."""
+        if version == self._version:
+            return
+        with self._lock:
+            if version != self._version:
+                self.program.arena = arena
+                self.program.run(self._inputs)
+                self._version = version
 
 
-class _Placed(Program):
+class _Compiled:
+    """A function's launches and the places of its buffers, which all its instances share."""
+
     def __init__(
         self,
         compiler: PipelineCompiler[Lowered],
@@ -129,40 +188,47 @@ class _Placed(Program):
         prepared: Sequence[View] = (),
         preparations: Sequence[_Preparation] = (),
     ) -> None:
-        backend = compiler.backend
         function = fuse(function, compiler.takes_epilogue)
         layout = lay_out(function, [*inputs, *prepared], compiler)
         lowered = [compiler.lower(step) for step in layout.steps]
         compiler.extend_lifetimes(layout.steps)
-        self._arena_bytes, lasting = plan_memory(layout, len(function.inputs))
+        self.arena_bytes, self.lasting = plan_memory(layout, len(function.inputs))
+        self.outputs, self.prepared, self.preparations = layout.outputs, prepared, preparations
+        self._executable = compiler.link(layout.steps, lowered)
+        self._is_taken = False
+
+    def new_executable(self) -> Executable:
+        is_taken, self._is_taken = self._is_taken, True
+        return self._executable.twin() if is_taken else self._executable
+
+
+class _Instance(Program):
+    """A compiled function with one caller's memory."""
+
+    def __init__(self, compiled: _Compiled, backend: Backend, arena: Arena) -> None:
+        self._compiled, self.arena = compiled, arena
+        self._executable = compiled.new_executable()
         self._lasting = []
-        for buffer in lasting:
+        for buffer in compiled.lasting:
             if buffer.constant is None:
                 self._lasting.append(backend.empty((buffer.nbytes,), "uint8"))
             else:
                 self._lasting.append(backend.empty(buffer.constant.shape))
                 backend.upload(self._lasting[-1], buffer.constant)
-        memories = {b: view.memory for b, view in zip(lasting, self._lasting, strict=True)}
-        self.outputs = [view._replace(memory=memories[view.memory]) for view in layout.outputs]
-        self.held_bytes = sum(buffer.nbytes for buffer in lasting)
-
-        self._executable = compiler.link(layout.steps, lowered)
-        self._compiler, self._prepared, self._preparations = compiler, prepared, preparations
-        self._bound: tuple[Sequence[View], int] | None = None
+        memories = {b: view.memory for b, view in zip(compiled.lasting, self._lasting, strict=True)}
+        self.outputs = [view._replace(memory=memories[view.memory]) for view in compiled.outputs]
+        self.held_bytes = sum(buffer.nbytes for buffer in compiled.lasting)
+        self._bound: tuple[Sequence[View], Arena, int] | None = None
 
     def run(
         self, inputs: Sequence[View], stable_version: int = 0, timings: list[Timing] | None = None
     ) -> Sequence[View]:
-        for preparation in self._preparations:
-            preparation.refresh(stable_version)
-        compiler = self._compiler
-        if compiler.arena.shape[0] < self._arena_bytes:
-            # Let go of the old arena first, so that the two never add up.
-            compiler.arena = compiler.backend.empty((0,), "uint8")
-            compiler.arena = compiler.backend.empty((self._arena_bytes,), "uint8")
-            compiler.arena_count += 1
-        if self._bound != (inputs, compiler.arena_count):
-            self._executable.bind([*inputs, *self._prepared, compiler.arena, *self._lasting])
-            self._bound = inputs, compiler.arena_count
+        compiled, arena = self._compiled, self.arena
+        for preparation in compiled.preparations:
+            preparation.refresh(stable_version, arena)
+        arena.reserve(compiled.arena_bytes)
+        if self._bound != (inputs, arena, arena.moves):
+            self._executable.bind([*inputs, *compiled.prepared, arena.view, *self._lasting])
+            self._bound = inputs, arena, arena.moves
         self._executable.run(timings)
         return self.outputs

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from recaffe.backends import cache
+from recaffe import cache
 
 logger = logging.getLogger(__name__)
 

@@ -110,6 +110,11 @@ def comma_list(text: str) -> list[str]:
     return [item for item in text.split(",") if item]
 
 
+def numbers(text: str) -> list[float]:
+    """An argparse type: `104,117,123`."""
+    return [float(part) for part in comma_list(text.replace(" ", ","))]
+
+
 def at_least(lowest: int) -> Any:
     """An argparse type: a whole number that is `lowest` or more."""
 

@@ -27,7 +27,7 @@ def add_flags(parser: Parser) -> None:
 
 
 @contextlib.contextmanager
-def logging_to(program: str, flags: argparse.Namespace, *, keep_file: bool) -> Iterator[None]:
+def logging_to(program: str, flags: argparse.Namespace, keep_file: bool) -> Iterator[None]:
     """Log to stderr, and to a file if `keep_file` or if the user named a folder for one."""
     glog.start(flags.minloglevel)
     asked = flags.log_dir or os.environ.get("GLOG_log_dir")  # noqa: SIM112

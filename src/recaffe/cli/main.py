@@ -1,6 +1,6 @@
 """The entry points, and the table of commands.
 
-A command is the module `recaffe.cli.NAME`. Its docstring is its help, and it defines
+A command is the module NAME in `caffe` or `commands`. Its docstring is its help, and it defines
 
     def add_flags(parser: Parser) -> None
     def run(flags: argparse.Namespace) -> int | None    # the exit status; None is 0
@@ -19,10 +19,10 @@ import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from recaffe import __version__
 from recaffe.cli import log
 from recaffe.cli.flags import Parser
 from recaffe.errors import RecaffeError, UsageError
+from recaffe.version import __version__
 
 ACTION, TOOL, OWN = "Caffe's actions", "Caffe's tools", "More"
 
@@ -134,8 +134,14 @@ def _overview(program: str, names: Sequence[str]) -> str:
     return "\n".join([*lines, _CAFFE_FOOTER if program == "caffe" else _FOOTER])
 
 
+def module_of(name: str) -> ModuleType:
+    """The module that implements a command."""
+    package = "commands" if COMMANDS[name][0] == OWN else "caffe"
+    return importlib.import_module(f"recaffe.cli.{package}.{name}")
+
+
 def _run(title: str, name: str, arguments: Sequence[str]) -> int:
-    return _run_module(title, name, importlib.import_module(f"recaffe.cli.{name}"), arguments)
+    return _run_module(title, name, module_of(name), arguments)
 
 
 def _run_module(title: str, name: str, command: ModuleType, arguments: Sequence[str]) -> int:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.data import datum
 from recaffe.data.images import Images
 from recaffe.data.source import Batch
 from recaffe.errors import DataError
-from recaffe.formats import datum
 from recaffe.formats.databases import Database, open_database
 from recaffe.formats.files import PathLike
-from recaffe.formats.images import Decoder
+from recaffe.vision.decode import Decoder
 
 
 class DatabaseImages(Images):

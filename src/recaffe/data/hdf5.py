@@ -14,8 +14,8 @@ from recaffe.data.sampling import Order, Samples
 from recaffe.data.source import Batch, Loader, Schedule, Spread
 from recaffe.errors import DataError, FileError
 from recaffe.formats.atomic import atomic_file
+from recaffe.formats.datasets.lists import read_lines
 from recaffe.formats.files import locate, reading
-from recaffe.formats.lists import read_lines
 
 _SLAB_BYTES = 256 << 10
 _JOB_BYTES = 4 << 20

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from recaffe.data.images import Images
 from recaffe.errors import DataError, FileError
-from recaffe.formats.images import Decoder
-from recaffe.formats.lists import ImageList
+from recaffe.formats.datasets.lists import ImageList
+from recaffe.vision.decode import Decoder
 
 
 class ListedImages(Images):

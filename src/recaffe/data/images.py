@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.data.datum import describe_shape
 from recaffe.data.sampling import Order, Samples
 from recaffe.data.source import Batch, Loader, Schedule, Spread
 from recaffe.errors import DataError
-from recaffe.formats.datum import describe_shape
-from recaffe.formats.resize import resize
+from recaffe.vision.resize import resize
 
 _CHEAP_BYTES = 1 << 20
 

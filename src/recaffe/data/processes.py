@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
 from typing import Any
 
-from recaffe.data.threads import Item, Result, map_on, thread_count
+from recaffe.cores import thread_count
+from recaffe.data.threads import Item, Result, map_on
 from recaffe.errors import RecaffeError
 
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.cores import thread_count
 from recaffe.data.sampling import Samples
-from recaffe.data.threads import thread_count
 from recaffe.errors import DataError, RecaffeError
 
 Batch: TypeAlias = tuple[NDArray[Any], ...]

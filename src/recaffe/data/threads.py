@@ -1,21 +1,14 @@
 """`map` on all cores, in order, holding only a few results for each."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from recaffe.cores import thread_count
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-
-def thread_count() -> int:
-    """`RECAFFE_THREADS`, or the cores that this process may use."""
-    setting = os.environ.get("RECAFFE_THREADS", "")
-    if setting.isdecimal() and int(setting):
-        return int(setting)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_on_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -31,11 +24,25 @@ def map_on(
     pending: deque[Future[Result]] = deque()
     limit = 2 * thread_count() + 2
     try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > limit:
+        for future in _submitted(pool, function, items):
+            pending.append(future)
+            # A live source, such as a camera, gets each result as soon as it is ready.
+            while pending and (len(pending) > limit or pending[0].done()):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _submitted(
+    pool: Executor, function: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Future[Result]]:
+    """An error of `items` itself waits its turn, so that the results before it are not lost."""
+    try:
+        for item in items:
+            yield pool.submit(function, item)
+    except Exception as error:
+        failed: Future[Result] = Future()
+        failed.set_exception(error)
+        yield failed

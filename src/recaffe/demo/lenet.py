@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from recaffe.data import datum
 from recaffe.errors import DataError
-from recaffe.formats import datum, idx
+from recaffe.formats.caffe.prototxt import read_net
+from recaffe.formats.caffe.schema import Message, pb
 from recaffe.formats.databases import create_database
-from recaffe.formats.prototxt import read_net
-from recaffe.formats.schema import Message, pb
+from recaffe.formats.datasets import idx
 
 _LEAST_ITERATIONS, _EPOCHS, _TESTS = 1000, 5, 5
 _LARGEST_TEST_BATCH = 100

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from recaffe.demo.datasets import FILES, SAMPLE, find
-from recaffe.formats import idx
+from recaffe.formats.datasets import idx
 
 # The first images of the training set, and of the test set.
 COUNTS = 2400, 1000

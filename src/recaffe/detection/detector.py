@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 import logging
-import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from recaffe.backends.base import Options
-from recaffe.detection.frames import Footage, Frame, open_footage, read_ahead
+from recaffe.detection.footage import open_footage, read_ahead
+from recaffe.detection.frames import Footage, Frame
 from recaffe.detection.names import class_names
-from recaffe.detection.pixels import Placement, place, resample
-from recaffe.detection.readouts import Readout, YoloHeads, caffe_readout
+from recaffe.detection.readouts import readout_of
 from recaffe.detection.results import Detections, check_fractions
 from recaffe.errors import UsageError
-from recaffe.formats.darknet import read_darknet
+from recaffe.formats.caffe.schema import Message
 from recaffe.formats.files import PathLike
-from recaffe.formats.images import Pixels, read_image
-from recaffe.formats.models import is_darknet
-from recaffe.formats.prototxt import read_net
-from recaffe.formats.schema import Message, pb
-from recaffe.net.net import Net
+from recaffe.formats.model_file import ImageSettings
+from recaffe.runtime.deploy import deployed
+from recaffe.runtime.loaded import LoadedModel
+from recaffe.runtime.nets import open_model, open_trained
+from recaffe.runtime.preparation import preparation_of, says_how_to_prepare
+from recaffe.vision.decode import ImageLike
 
 logger = logging.getLogger(__name__)
 
 _SSD_MEAN = 104.0, 117.0, 123.0
-_LUMINANCE = np.array([[0.114], [0.587], [0.299]], np.float32)
-# Darknet fills a letterbox's bars with mid grey.
-_BAR = 127.5
 _OUTPUT_SETTINGS = (
     "detection_output_param",
     "yolo_detection_output_param",
@@ -39,14 +35,8 @@ _OUTPUT_SETTINGS = (
 )
 
 
-class _Prepared(NamedTuple):
-    data: NDArray[np.float32]
-    placement: Placement
-    image_size: tuple[int, ...]
-
-
 class Detector:
-    """`model` and `weights` are a prototxt and a caffemodel, or a .cfg and a .weights file.
+    """Finds objects with a model of any readable format. Threads may share one.
 
     The net sees (pixel - mean) * scale, with `mean` in its own order of channels, which is red
     first if `rgb`. By default, YOLO gets red first over 255, and SSD blue first less its usual
@@ -57,7 +47,7 @@ class Detector:
     def __init__(
         self,
         model: PathLike,
-        weights: PathLike,
+        weights: PathLike | None = None,
         *,
         names: PathLike | Sequence[str] | None = None,
         confidence: float = 0.3,
@@ -70,102 +60,67 @@ class Detector:
         anchors: ArrayLike | None = None,
         device: str | None = None,
         precision: str = Options.precision,
+        calibration: PathLike | None = None,
+        threads: int | None = None,
     ) -> None:
         self._confidence, self._nms = confidence, 0.45 if nms is None else nms
         check_fractions(confidence=confidence, nms=self._nms)
-        options = Options(precision)
-        settings: dict[str, Any] = {"device": device, "options": options, "onlookers": False}
-        self._readout: Readout
-        if is_darknet(model):
-            darknet = read_darknet(model)
-            if not darknet.outputs:
-                raise UsageError(f"{model} is not a detector: it has no [yolo] or [region]")
-            if anchors is not None:
-                raise UsageError(f"{model} has its own anchors; give none")
-            _set_input(darknet.definition, size, model)
-            self._net = Net(darknet.definition, pb.TEST, origin=model, **settings)
-            heads = {output.blob: output.head for output in darknet.outputs}
-            self._readout = YoloHeads(self._net, heads, channels_last=True)
-            letterbox = darknet.letterbox if letterbox is None else letterbox
-        else:
-            definition = read_net(model)
-            _set_input(definition, size, model)
-            _set_thresholds(definition, confidence, nms)
-            self._net = Net(definition, pb.TEST, origin=model, **settings)
-            self._readout = caffe_readout(self._net, anchors)
-        self._net.load_weights(weights)
-        readout, self._letterbox = self._readout, bool(letterbox)
-        self._input = self._net.blobs[self._net.inputs[0]]
+        file = open_model(model)
+        predicting = deployed(file)
+        _set_input(predicting.definition, size, model)
+        _set_thresholds(predicting.definition, confidence, nms)
+        options = Options(precision, threads=threads)
+        net = open_trained(
+            predicting, weights, device=device, options=options, calibration=calibration
+        )
+        self._readout = readout = readout_of(file, net, anchors)
+        self._loaded = LoadedModel(net, readout.blobs)
         # The name of each label; empty if none were given.
         self.names: dict[int, str] = {}
         if names is not None:
             self.names = class_names(names, readout.classes, readout.first_label)
 
-        channels = self._input.shape[1]
-        usual_mean = 0 if readout.is_yolo else _SSD_MEAN[:channels]
-        self._mean = np.ravel(usual_mean if mean is None else mean).astype(float).tolist()
-        if len(self._mean) not in (1, channels):
-            raise UsageError(f"mean needs one value, or one for each of {channels} channels")
-        self._mean *= channels // len(self._mean)
-        self._scale = (1 / 255 if readout.is_yolo else 1) if scale is None else scale
-        self._rgb = readout.is_yolo if rgb is None else rgb
-        if mean is None and scale is None and not is_darknet(model):
-            logger.warning(
-                "%s does not say how its images were prepared. Assuming %s, a mean of %s and a "
-                "scale of %g; if little is found, give those of its training.",
-                *(model, "RGB" if self._rgb else "BGR", self._mean, self._scale),
-            )
+        (shape,) = self._loaded.inputs.values()
+        settings = ImageSettings(size, letterbox=letterbox, rgb=rgb, mean=mean, scale=scale)
+        if not says_how_to_prepare(file):
+            yolo = ImageSettings(rgb=True, mean=[0.0] * shape[1], scale=1 / 255)
+            ssd = ImageSettings(rgb=False, mean=[*_SSD_MEAN[: shape[1]]], scale=1)
+            settings = settings.over(yolo if readout.is_yolo else ssd)
+            if mean is None and scale is None:
+                logger.warning(
+                    "%s does not say how its images were prepared. Assuming %s, a mean of %s and "
+                    "a scale of %g; if little is found, give those of its training.",
+                    *(model, "RGB" if settings.rgb else "BGR", settings.mean, settings.scale),
+                )
+        self._preparation = preparation_of(file, settings, shape)
 
-    def __call__(self, image: PathLike | Pixels) -> Detections:
-        """The objects in a file, or in a uint8 array of (height, width, 3), blue first, or grey."""
-        if isinstance(image, str | os.PathLike):
-            image = read_image(image).transpose(1, 2, 0)
-        return self._detect(self._prepare(image))
+    def __call__(self, image: ImageLike) -> Detections:
+        """The objects in a picture. An array is uint8 of (height, width, 3), blue first."""
+        preparation, readout = self._preparation, self._readout
+        _, (top, left, height, width), (rows, columns) = prepared = preparation(image)
+        batch = preparation.batch([prepared])
+        blobs = self._loaded.with_context(
+            lambda context: context.run_images(preparation, batch, readout.blobs)
+        )
+        boxes, scores, labels = readout.read(blobs, self._confidence, self._nms)
+        points = boxes.reshape(-1, 2, 2) * preparation.shape[:0:-1] - (left, top)
+        points = np.clip(points * (columns / width, rows / height), 0, (columns, rows))
+        sound = ~np.isnan(points).any((1, 2))
+        pixels = points[sound].reshape(-1, 4).astype(np.float32)
+        return Detections(pixels, scores[sound].astype(np.float32), labels[sound].astype(np.int32))
 
     def stream(self, source: PathLike | Footage) -> Generator[tuple[Frame, Detections], None, None]:
-        """Each picture of an image, a folder or a video. The next are decoded meanwhile.
+        """Each picture of an image, a folder or a video, in order. Several are worked on at once.
 
         One that cannot be read has an `error`, no image and no detections.
         """
         frames = (source if isinstance(source, Footage) else open_footage(source)).frames
 
-        def prepare_all() -> Iterator[tuple[Frame, _Prepared | None]]:
-            for frame in frames:
-                yield frame, None if frame.image is None else self._prepare(frame.image)
+        def detect(frame: Frame) -> tuple[Frame, Detections]:
+            return frame, _nothing() if frame.image is None else self(frame.image)
 
-        with closing(frames), closing(read_ahead(prepare_all())) as ready:
-            for frame, prepared in ready:
-                yield frame, _nothing() if prepared is None else self._detect(prepared)
-
-    def _prepare(self, image: NDArray[Any]) -> _Prepared:
-        is_picture = image.ndim == 2 or (image.ndim == 3 and image.shape[2] in (1, 3, 4))
-        if image.dtype != np.uint8 or not is_picture or not image.size:
-            raise UsageError(
-                f"an image is uint8 of (height, width, 3), not {image.dtype} of {image.shape}"
-            )
-        image = np.atleast_3d(image)[..., :3]
-        image = np.broadcast_to(image, (*image.shape[:2], 3))
-        data = np.empty(self._input.shape, np.float32)
-        if data.shape[1] == 1:
-            image = np.rint(image @ _LUMINANCE).astype(np.uint8)
-        top, left, height, width = where = place(image.shape[:2], data.shape[2:], self._letterbox)
-        if self._letterbox:
-            data[0] = (_BAR - np.reshape(self._mean, (-1, 1, 1))) * self._scale
-        shown = data[0, :, top : top + height, left : left + width]
-        resample(image[..., ::-1] if self._rgb else image, shown, self._mean, [self._scale] * 3)
-        return _Prepared(data, where, image.shape[:2])
-
-    def _detect(self, prepared: _Prepared) -> Detections:
-        data, (top, left, height, width), (rows, columns) = prepared
-        self._input.data_cell.send(data)
-        self._net.forward()
-        self._net.raise_faults()
-        boxes, scores, labels = self._readout.read(self._confidence, self._nms)
-        points = boxes.reshape(-1, 2, 2) * data.shape[:1:-1] - (left, top)
-        points = np.clip(points * (columns / width, rows / height), 0, (columns, rows))
-        sound = ~np.isnan(points).any((1, 2))
-        pixels = points[sound].reshape(-1, 4).astype(np.float32)
-        return Detections(pixels, scores[sound].astype(np.float32), labels[sound].astype(np.int32))
+        with closing(frames), closing(read_ahead(frames)) as decoded:
+            yield from self._loaded.map(detect, decoded)
 
 
 def _nothing() -> Detections:

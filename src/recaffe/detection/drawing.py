@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from recaffe.detection.results import Detections
 from recaffe.errors import FileError
 from recaffe.formats.files import PathLike
-from recaffe.formats.images import Pixels
+from recaffe.vision.decode import Pixels
 
 # Hues this far apart never repeat, and neighbours differ well.
 _GOLDEN_RATIO = 0.618034

@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 
 from recaffe.errors import UsageError
+from recaffe.formats.caffe.prototxt import read_text_message
+from recaffe.formats.caffe.schema import pb
+from recaffe.formats.datasets.lists import read_lines
 from recaffe.formats.files import PathLike
-from recaffe.formats.lists import read_lines
-from recaffe.formats.prototxt import read_text_message
-from recaffe.formats.schema import pb
 
 
 def class_names(source: PathLike | Sequence[str], classes: int, first_label: int) -> dict[int, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,15 +11,18 @@ from numpy.typing import ArrayLike
 
 from recaffe.detection.yolo import share_anchors
 from recaffe.errors import ShapeError, UsageError
-from recaffe.formats.yolo_head import YoloHead
-from recaffe.layers.detection.boxes import Floats, Indices, ranked, suppress
+from recaffe.formats.darknet.reader import DarknetFile
+from recaffe.formats.darknet.yolo_head import YoloHead
+from recaffe.formats.model_file import ModelFile
 from recaffe.layers.detection.yolo import YoloDetectionOutput, Yolov3DetectionOutput
-from recaffe.layers.detection.yolo_boxes import candidates, corners, joined
 from recaffe.net.net import Net
-from recaffe.net.site import Site
+from recaffe.net.wiring.wired_layer import WiredLayer
+from recaffe.vision import box_coding
+from recaffe.vision.boxes import Floats, Indices, ranked, suppress
+from recaffe.vision.yolo_boxes import candidates, corners, joined
 
 # What SSD divides the offsets of a centre, and of a side, by in training.
-_VARIANCES = 0.1, 0.2
+_VARIANCES = np.array([0.1, 0.1, 0.2, 0.2], np.float32)
 
 
 class Found(NamedTuple):
@@ -31,21 +34,18 @@ class Found(NamedTuple):
 
 
 class Readout(Protocol):
+    """Makes boxes of the values of some `blobs`."""
+
+    blobs: list[str]
     is_yolo: bool
     # How many classes there are, and the label of the first. SSD's 0 is the background.
     classes: int
     first_label: int
 
-    def read(self, confidence: float, nms: float) -> Found: ...
+    def read(self, values: Mapping[str, Floats], confidence: float, nms: float) -> Found: ...
 
 
-def _values(net: Net, name: str) -> Floats:
-    blob = net.blobs[name]
-    return blob.data_cell.peek(blob.shape)
-
-
-def _survivors(centred: Floats, scores: Floats, labels: Indices, nms: float) -> Found:
-    boxes = corners(centred)
+def _survivors(boxes: Floats, scores: Floats, labels: Indices, nms: float) -> Found:
     kept = suppress(boxes, scores, nms, groups=labels)
     return Found(boxes[kept], scores[kept], labels[kept])
 
@@ -53,8 +53,8 @@ def _survivors(centred: Floats, scores: Floats, labels: Indices, nms: float) -> 
 class OutputLayer:
     """Rows of (image, label, score, box), which the net has already thinned out."""
 
-    def __init__(self, net: Net, site: Site) -> None:
-        self._net, self._blob, layer = net, site.tops[0].name, site.layer
+    def __init__(self, wired: WiredLayer) -> None:
+        self.blobs, layer = [wired.tops[0].name], wired.layer
         self.is_yolo, self._gives_corners = False, True
         if isinstance(layer, YoloDetectionOutput | Yolov3DetectionOutput):
             self.is_yolo, self._gives_corners = True, layer.gives_corners
@@ -64,8 +64,8 @@ class OutputLayer:
             self.first_label = int(settings.background_label_id == 0)
             self.classes = settings.num_classes - self.first_label
 
-    def read(self, confidence: float, nms: float) -> Found:
-        rows = _values(self._net, self._blob).reshape(-1, 7)
+    def read(self, values: Mapping[str, Floats], confidence: float, nms: float) -> Found:
+        rows = values[self.blobs[0]].reshape(-1, 7)
         rows = rows[rows[:, 2] > confidence]
         rows = rows[ranked(rows[:, 2])]
         boxes = rows[:, 3:] if self._gives_corners else corners(rows[:, 3:])
@@ -78,7 +78,8 @@ class YoloHeads:
     is_yolo, first_label = True, 0
 
     def __init__(self, net: Net, heads: dict[str, YoloHead], channels_last: bool) -> None:
-        self._net, self._heads = net, heads
+        self.blobs, self._heads = list(heads), heads
+        self._size = net.blobs[net.inputs[0]].shape[2:]
         self._order = (0, 1, 2) if channels_last else (1, 2, 0)
         self.classes = max(head.classes for head in heads.values())
 
@@ -96,14 +97,13 @@ class YoloHeads:
             heads[name] = YoloHead(own, values - 5)
         return cls(net, heads, channels_last=False)
 
-    def read(self, confidence: float, nms: float) -> Found:
-        net = self._net
-        size = net.blobs[net.inputs[0]].shape[2:]
+    def read(self, values: Mapping[str, Floats], confidence: float, nms: float) -> Found:
         parts = [
-            candidates(_values(net, name)[0].transpose(self._order), head, size, confidence)
+            candidates(values[name][0].transpose(self._order), head, self._size, confidence)
             for name, head in self._heads.items()
         ]
-        return _survivors(*joined(parts), nms)
+        centred, scores, labels = joined(parts)
+        return _survivors(corners(centred), scores, labels, nms)
 
 
 class SsdOffsets:
@@ -112,24 +112,23 @@ class SsdOffsets:
     is_yolo, first_label = False, 1
 
     def __init__(self, net: Net, offsets: str, probabilities: str, sides: ArrayLike) -> None:
-        self._net, self._offsets, self._probabilities = net, offsets, probabilities
+        self.blobs = [offsets, probabilities]
         self.classes = net.blobs[probabilities].shape[2] - 1
         self._priors = _square_priors(net, offsets, np.ravel(np.asarray(sides, float)))
 
-    def read(self, confidence: float, nms: float) -> Found:
-        scores = _values(self._net, self._probabilities)[0, :, 1:]
-        owners, classes = np.nonzero(scores > confidence)
-        offsets, priors = _values(self._net, self._offsets)[0, owners], self._priors[owners]
-        centres = priors[:, :2] + offsets[:, :2] * _VARIANCES[0] * priors[:, 2:]
-        sides = priors[:, 2:] * np.exp(offsets[:, 2:] * _VARIANCES[1])
-        return _survivors(np.hstack([centres, sides]), scores[owners, classes], classes + 1, nms)
+    def read(self, values: Mapping[str, Floats], confidence: float, nms: float) -> Found:
+        offsets, probabilities = (values[name][0] for name in self.blobs)
+        owners, classes = np.nonzero(probabilities[:, 1:] > confidence)
+        scaled = offsets[owners] * _VARIANCES
+        boxes = box_coding.decode(scaled, self._priors[owners], box_coding.CENTER_SIZE)
+        return _survivors(boxes, probabilities[owners, classes + 1], classes + 1, nms)
 
 
 def _maps_behind(net: Net, name: str) -> list[Sequence[int]]:
     """The shapes of the convolutions' tops that a blob rearranges, in order."""
-    site = next(s for s in reversed(net.sites) if net.blobs[name] in s.tops)
-    if site.layer.definition.type in ("Concat", "Flatten", "Permute", "Reshape", "Split"):
-        bottoms = [blob.name for blob in site.bottoms if blob.name != name]
+    wired = next(s for s in reversed(net.layers) if net.blobs[name] in s.tops)
+    if wired.definition.type in ("Concat", "Flatten", "Permute", "Reshape", "Split"):
+        bottoms = [blob.name for blob in wired.bottoms if blob.name != name]
         return [shape for bottom in bottoms for shape in _maps_behind(net, bottom)]
     return [net.blobs[name].shape]
 
@@ -150,19 +149,26 @@ def _square_priors(net: Net, offsets: str, sides: Floats) -> Floats:
         y, x, side = np.meshgrid(np.arange(rows), np.arange(columns), own, indexing="ij")
         pixels = np.stack([(x + 0.5) * stride, (y + 0.5) * stride, side, side], axis=-1)
         priors.append(pixels.reshape(-1, 4) / np.tile(size, 2))
-    return np.concatenate(priors, dtype=np.float32).clip(0, 1)
+    return corners(np.concatenate(priors, dtype=np.float32).clip(0, 1))
 
 
-def caffe_readout(net: Net, anchors: ArrayLike | None) -> Readout:
-    kinds = ("DetectionOutput", "YoloDetectionOutput", "Yolov3DetectionOutput")
-    if sites := [site for site in net.sites if site.layer.definition.type in kinds]:
+def readout_of(file: ModelFile, net: Net, anchors: ArrayLike | None) -> Readout:
+    if isinstance(file, DarknetFile):
+        if not file.darknet.outputs:
+            raise UsageError(f"{net.origin} is not a detector: it has no [yolo] or [region]")
         if anchors is not None:
-            raise UsageError(f"{net.origin}: {sites[-1].name!r} has its own anchors; give none")
-        return OutputLayer(net, sites[-1])
+            raise UsageError(f"{net.origin} has its own anchors; give none")
+        heads = {output.blob: output.head for output in file.darknet.outputs}
+        return YoloHeads(net, heads, channels_last=True)
+    kinds = ("DetectionOutput", "YoloDetectionOutput", "Yolov3DetectionOutput")
+    if layers := [wired for wired in net.layers if wired.definition.type in kinds]:
+        if anchors is not None:
+            raise UsageError(f"{net.origin}: {layers[-1].name!r} has its own anchors; give none")
+        return OutputLayer(layers[-1])
     shapes = {name: net.blobs[name].shape for name in net.outputs}
     outputs = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
     # Probabilities may have four classes too, but only they come from a Softmax.
-    scored = [s.tops[0].name for s in net.sites if s.layer.definition.type == "Softmax"]
+    scored = [s.tops[0].name for s in net.layers if s.layer.definition.type == "Softmax"]
     offsets = [name for name, shape in shapes.items() if shape[2:] == (4,) and name not in scored]
     probabilities = [name for name, shape in shapes.items() if len(shape) == 3 and name in scored]
     is_ssd = len(offsets) == len(probabilities) == 1

@@ -15,7 +15,7 @@ import numpy as np
 from recaffe.detection.frames import Footage, Frame
 from recaffe.errors import FileError, UsageError
 from recaffe.formats.atomic import atomic_file
-from recaffe.formats.images import Pixels
+from recaffe.vision.decode import Pixels
 
 # By extension: FFmpeg's container and codec.
 FORMATS = {

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from recaffe.codegen.routines import routine
 from recaffe.detection import yolo_kernel
-from recaffe.detection.native import routine
-from recaffe.detection.pixels import place
 from recaffe.detection.quantization import Quantization, checked_quantization
 from recaffe.detection.results import Detections, check_fractions
 from recaffe.errors import ShapeError, UsageError
-from recaffe.formats.yolo_head import YoloHead
+from recaffe.formats.darknet.yolo_head import YoloHead
+from recaffe.vision.preparation import letterboxed
 
 # Those of yolov3.cfg.
 COCO_ANCHORS = np.array(
@@ -150,7 +150,9 @@ def _plan(
         if len(size) != 2 or min(size) < 1:
             raise UsageError(f"{name} must be a height and a width, not {size}")
 
-    top, left, height, width = place(image_size, input_size, letterbox)
+    top, left, height, width = (
+        letterboxed(image_size, input_size) if letterbox else (0, 0, *input_size)
+    )
     image, net = np.array(image_size[::-1]), np.array(input_size[::-1])
     zoom = image / (width, height)
     settings = classes, confidence, nms, net * zoom, -zoom * (left, top), image

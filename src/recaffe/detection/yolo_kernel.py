@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.backends.cpu.codegen.builder import Builder, Value, Variable
-from recaffe.backends.cpu.codegen.scalars import evaluate
+from recaffe.backends.cpu.kernels.scalars import evaluate
+from recaffe.codegen.builder import Builder, Value, Variable
 from recaffe.graph.scalar import Expression, Instruction
 
 RECORD_BYTES = 24

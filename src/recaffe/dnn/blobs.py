@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from recaffe.detection.pixels import Sampling, resample
 from recaffe.errors import UsageError
+from recaffe.vision.resize import Sampling, resize_into
 
 _CV_8U, _CV_32F = 0, 5
 
@@ -60,7 +60,7 @@ def blobFromImages(
         if swapRB and channels >= 3:
             picture = picture[..., ::-1] if channels == 3 else picture[..., [2, 1, 0, 3]]
         sampling = _centred(picture.shape, (height, width)) if crop else None
-        resample(picture, target, means, [scalefactor] * channels, sampling)
+        resize_into(picture.transpose(2, 0, 1), target, sampling, means[:channels], scalefactor)
     return blob if ddepth == _CV_32F else blob.astype(np.uint8)
 
 

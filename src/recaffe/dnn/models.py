@@ -94,8 +94,8 @@ class DetectionModel(Model):
             )
         self._is_yolo, self._across_classes = kinds == ["Region"], False
         for layer in outputs:
-            if isinstance(layer.finish, Region):
-                layer.finish.nms = 0
+            if isinstance(layer.postprocess, Region):
+                layer.postprocess.nms = 0
 
     def setNmsAcrossClasses(self, value: bool) -> DetectionModel:
         self._across_classes = value

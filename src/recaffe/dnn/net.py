@@ -14,8 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 from recaffe import backends
 from recaffe.dnn.blobs import scalar
 from recaffe.errors import UsageError
-from recaffe.net import net as engine
-from recaffe.net.blob import Blob
+from recaffe.net.blobs.blob import Blob
+from recaffe.runtime.context import ExecutionContext
+from recaffe.vision.normalize import normalize
 
 logger = logging.getLogger(__name__)
 
@@ -46,14 +47,14 @@ class Layer:
     type: str
     # The engine's blob that holds its result, and what makes OpenCV's form of that.
     blob: str
-    finish: Callable[[Array, Sequence[int]], Array] | None = None
+    postprocess: Callable[[Array, Sequence[int]], Array] | None = None
     weights: Sequence[Blob] = field(default=(), repr=False)
     top_names: Sequence[str] = ()
 
     @property
     def blobs(self) -> tuple[Array, ...]:
         """Copies of the weights. Assigning some replaces the first ones."""
-        return tuple(weight.data_cell.copy(weight.shape) for weight in self.weights)
+        return tuple(weight.read() for weight in self.weights)
 
     @blobs.setter
     def blobs(self, arrays: Sequence[ArrayLike]) -> None:
@@ -68,7 +69,7 @@ class Layer:
                 f"{[np.shape(array) for array in arrays]}"
             )
         for weight, array in zip(weights, arrays, strict=True):
-            weight.data_cell.assign(np.array(array, np.float32).reshape(weight.shape))
+            weight.assign(np.array(array, np.float32))
 
     def outputNameToIndex(self, outputName: str) -> int:
         return self.top_names.index(outputName) if outputName in self.top_names else -1
@@ -77,16 +78,20 @@ class Layer:
 class Net:
     """Made by the `readNet` functions. Layers are numbered from 1, and results are copies."""
 
-    def __init__(self, net: engine.Net, layers: Sequence[Layer], outputs: Sequence[str]) -> None:
-        self._net, self._layers, self._outputs = net, list(layers), tuple(outputs)
+    def __init__(
+        self, context: ExecutionContext, layers: Sequence[Layer], outputs: Sequence[str]
+    ) -> None:
+        # A script may change this net's weights and its device, so the context is not shared.
+        self._context, self._net = context, context.net
+        self._layers, self._outputs, net = list(layers), tuple(outputs), context.net
         self._by_name = {layer.name: layer for layer in layers}
-        self._writers = {top.name: site.index for site in net.sites for top in site.tops}
+        writers = {top.name: wired for wired in net.layers for top in wired.tops}
         for layer in layers:
-            writer = net.sites[self._writers[layer.blob]]
+            writer = writers[layer.blob]
             layer.weights = () if layer.type in ("Region", "Silence") else writer.weights
         # (width, height), as the definition has it.
         self.input_size = net.blobs[net.inputs[0]].shape[:1:-1] if net.inputs else ()
-        self._given: set[str] = set()
+        self._has_input = False
         self._nanoseconds = 0
 
     def empty(self) -> bool:
@@ -109,7 +114,7 @@ class Net:
 
     def getParam(self, layer: int | str, numParam: int = 0) -> Array:
         weight = self._owner(layer, numParam).weights[numParam]
-        return weight.data_cell.copy(weight.shape)
+        return weight.read()
 
     def setParam(self, layer: int | str, numParam: int, blob: ArrayLike) -> None:
         self._owner(layer, numParam).assign([blob], numParam)
@@ -152,14 +157,15 @@ class Net:
         net, values = self._net, np.asarray(blob, np.float32, order="C")
         if not net.inputs or (name and name not in net.inputs):
             raise UsageError(f"{net.origin} has no input {name!r}; its inputs are {net.inputs}")
+        offsets = None
         if mean is not None and any(means := scalar(mean)):
             if values.ndim != 4 or values.shape[1] > 4:
                 raise UsageError(f"a mean is for images of up to 4 channels, not {values.shape}")
-            values = values - np.array(means[: values.shape[1]], np.float32)[:, None, None]
-        target = net.blobs[name or net.inputs[0]]
-        target.reshape(*values.shape)
-        target.data_cell.send(values if scalefactor == 1 else values * np.float32(scalefactor))
-        self._given.add(target.name)
+            offsets = np.array(means[: values.shape[1]], np.float32)[:, None, None]
+        if offsets is not None or scalefactor != 1:
+            values = normalize(values, offsets, np.float32(scalefactor))
+        self._context.send({name or net.inputs[0]: values})
+        self._has_input = True
 
     def forward(
         self,
@@ -168,18 +174,17 @@ class Net:
     ) -> Any:
         """The result of a layer, by default the last. For a list of names, a tuple of results."""
         net, started = self._net, time.perf_counter_ns()
-        if not self._given:
+        if not self._has_input:
             raise UsageError(f"{net.origin}: call setInput before forward")
         wanted = outBlobNames if outBlobNames is not None else outputName
         if wanted is None or isinstance(wanted, str):
             return self.forward([wanted or self._layers[-1].name])[0]
         layers = [self.getLayer(name) for name in wanted]
-        net.forward(0, max((self._writers[layer.blob] for layer in layers), default=0))
-        net.raise_faults()
-        results, input_shape = [], net.blobs[net.inputs[0]].shape
-        for layer in layers:
-            blob = net.blobs[layer.blob]
-            values = blob.data_cell.copy(blob.shape)
-            results.append(layer.finish(values, input_shape) if layer.finish else values)
+        blobs = self._context.compute(layer.blob for layer in layers)
+        shape = net.blobs[net.inputs[0]].shape
+        results = [
+            layer.postprocess(blobs[layer.blob], shape) if layer.postprocess else blobs[layer.blob]
+            for layer in layers
+        ]
         self._nanoseconds = time.perf_counter_ns() - started
         return tuple(results)

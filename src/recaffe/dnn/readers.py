@@ -16,15 +16,17 @@ from numpy.typing import NDArray
 
 from recaffe.dnn.net import Array, Layer, Net
 from recaffe.errors import UsageError
-from recaffe.formats.darknet import DarknetOutput, read_darknet, read_darknet_weights
+from recaffe.formats.caffe.schema import Message, pb
+from recaffe.formats.darknet import DarknetOutput
+from recaffe.formats.darknet.reader import DarknetFile
 from recaffe.formats.files import PathLike
-from recaffe.formats.prototxt import read_net
-from recaffe.formats.schema import Message, pb
-from recaffe.layers.detection import yolo_boxes
-from recaffe.layers.detection.boxes import suppress
-from recaffe.net import net as engine
-from recaffe.net.loading import load_layers
-from recaffe.net.wiring import select_layers
+from recaffe.formats.model_file import ModelFile
+from recaffe.formats.readers import READERS, format_of, is_weights_file, read_model
+from recaffe.net.wiring.rules import select_layers
+from recaffe.runtime.context import ExecutionContext
+from recaffe.runtime.nets import open_net
+from recaffe.vision import yolo_boxes
+from recaffe.vision.boxes import suppress
 
 # A file's name, or its contents.
 Source: TypeAlias = PathLike | bytes | bytearray | NDArray[np.uint8]
@@ -34,28 +36,46 @@ _OPENCV_EPS = 1e-6
 
 
 def readNet(model: PathLike, config: PathLike = "", framework: str = "") -> Net:
-    """Takes the two files in either order, and tells the framework by their names."""
-    definition, weights = config, model
-    if not config or Path(config).suffix.lower() in (".caffemodel", ".weights"):
-        definition, weights = model, config
-    suffixes = {Path(path).suffix.lower() for path in (model, config)}
-    if framework.lower() == "darknet" or suffixes & {".cfg", ".weights"}:
-        return readNetFromDarknet(definition, weights)
-    if framework.lower() == "caffe" or suffixes & {".prototxt", ".caffemodel"}:
-        return readNetFromCaffe(definition, weights)
-    raise UsageError(f"{model}: recaffe.dnn reads only Caffe's and Darknet's models")
+    """A net of any readable format, from its files in either order."""
+    definition, weights = (
+        (model, config) if not config or is_weights_file(config) else (config, model)
+    )
+    kind = framework.lower() if framework.lower() in READERS else format_of(model, config)
+    if kind is None:
+        raise UsageError(
+            f"{model}: recaffe.dnn reads only Caffe's and Darknet's models, and tells them by "
+            "their files' suffixes"
+        )
+    return _read(kind, definition, weights)
 
 
 def readNetFromCaffe(prototxt: Source, caffeModel: Source = "") -> Net:
-    with _as_file(prototxt, "prototxt") as model, _as_file(caffeModel, "caffemodel") as weights:
-        definition = read_net(model)
-        definition.state.phase = pb.TEST
-        taken = select_layers(definition.layer, definition.state)
-        written_tops = [layer.top[:] for layer in taken]
-        _undo_in_place(taken)
-        net = engine.Net(definition, origin=model)
-        if weights:
-            net.load_weights(weights)
+    return _read("caffe", prototxt, caffeModel)
+
+
+def readNetFromDarknet(cfgFile: Source, darknetModel: Source = "") -> Net:
+    return _read("darknet", cfgFile, darknetModel)
+
+
+def _read(kind: str, model: Source, weights: Source) -> Net:
+    reader = READERS[kind]
+    with (
+        _as_file(model, reader.model_suffixes) as model_path,
+        _as_file(weights, reader.weights_suffixes) as weights_path,
+    ):
+        file = read_model(model_path, kind)
+        if isinstance(file, DarknetFile):
+            return _from_darknet(file, weights_path or None)
+        return _from_caffe(file, weights_path or None)
+
+
+def _from_caffe(file: ModelFile, weights: PathLike | None) -> Net:
+    definition = file.definition
+    definition.state.phase = pb.TEST
+    taken = select_layers(definition.layer, definition.state)
+    written_tops = [layer.top[:] for layer in taken]
+    _undo_in_place(taken)
+    net = open_net(file, weights)
     layers, seen = [], Counter[str]()
     for layer, tops in zip(taken, written_tops, strict=True):
         # OpenCV numbers the layers that repeat a name, and calls a convolution by its top.
@@ -67,19 +87,19 @@ def readNetFromCaffe(prototxt: Source, caffeModel: Source = "") -> Net:
         elif layer.type == "Silence":
             layers.append(Layer(name, layer.type, layer.bottom[0]))
         elif layer.top and layer.type != "Input":
-            layers.append(Layer(name, layer.type, layer.top[0], _finisher(layer), (), layer.top[:]))
+            layers.append(
+                Layer(name, layer.type, layer.top[0], _postprocessing(layer), (), layer.top[:])
+            )
     ends = set(net.outputs)
     outputs = [each.name for each in layers if each.type == "Silence" or ends & {*each.top_names}]
-    return Net(net, layers, outputs)
+    return Net(ExecutionContext(net), layers, outputs)
 
 
-def readNetFromDarknet(cfgFile: Source, darknetModel: Source = "") -> Net:
-    with _as_file(cfgFile, "cfg") as cfg, _as_file(darknetModel, "weights") as weights:
-        model = read_darknet(cfg, _OPENCV_EPS)
-        net = engine.Net(model.definition, pb.TEST, origin=cfg)
-        if weights:
-            stored = read_darknet_weights(weights, model)
-            load_layers(net.sites, stored, os.fspath(weights))
+def _from_darknet(file: DarknetFile, weights: PathLike | None) -> Net:
+    for layer in file.definition.layer:
+        if layer.type == "BatchNorm":
+            layer.batch_norm_param.eps = _OPENCV_EPS
+    net, model = open_net(file, weights), file.darknet
     heads, layers, outputs = {output.blob: output for output in model.outputs}, [], []
     for layer in model.definition.layer[1:]:
         if "/" not in layer.name:
@@ -88,16 +108,16 @@ def readNetFromDarknet(cfgFile: Source, darknetModel: Source = "") -> Net:
             layers.append(Layer(output.name, "Region", output.blob, Region(output)))
         if layer.name in net.outputs:
             outputs.append(layers[-1].name)
-    return Net(net, layers, outputs)
+    return Net(ExecutionContext(net), layers, outputs)
 
 
 @contextmanager
-def _as_file(source: Source, kind: str) -> Iterator[PathLike]:
+def _as_file(source: Source, suffixes: Sequence[str]) -> Iterator[PathLike]:
     if isinstance(source, str | os.PathLike):
         yield source
         return
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"buffer.{kind}")
+        path = Path(folder, "".join(["buffer", *suffixes[:1]]))
         path.write_bytes(bytes(source))
         yield path
 
@@ -112,7 +132,7 @@ def _undo_in_place(layers: Sequence[Message]) -> None:
         layer.top[:] = [latest[name] if name in rewritten else name for name in layer.top]
 
 
-def _finisher(layer: Message) -> Any:
+def _postprocessing(layer: Message) -> Any:
     if layer.type != "DetectionOutput":
         return None
     return functools.partial(_padded, layer.detection_output_param.keep_top_k)

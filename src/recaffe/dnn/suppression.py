@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from recaffe.errors import UsageError
-from recaffe.layers.detection.boxes import ranked, suppress
+from recaffe.vision.boxes import ranked, suppress
 
 
 def NMSBoxes(

@@ -4,11 +4,11 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from recaffe.errors import FileError
+from recaffe.errors import FileError, UsageError
 from recaffe.formats.files import PathLike
 
 
@@ -110,3 +110,14 @@ def _remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()
+
+
+def protect_inputs(inputs: Iterable[PathLike | None], *outputs: PathLike) -> None:
+    """Refuse to write over a file that the same job reads."""
+    present = [path for path in inputs if path and os.path.exists(path)]
+    for output in filter(os.path.exists, outputs):
+        if any(os.path.samefile(path, output) for path in present):
+            raise UsageError(
+                f"{output} is one of the inputs, and writing would overwrite it; choose another "
+                "name."
+            )

@@ -8,14 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
 from recaffe.graph.scalar import Expression
-
-if TYPE_CHECKING:
-    from recaffe.graph.tensor import Tensor
 
 Shape = tuple[int, ...]
 
@@ -204,7 +201,8 @@ class CustomGradient(Op):
     Gone before any back end sees the graph.
     """
 
-    rule: Callable[[Tensor], Sequence[Tensor | None]]
+    # From the result's gradient to each input's, or None. Tensors are defined above the ops.
+    rule: Callable[[Any], Sequence[Any]]
 
 
 VIEWS = (Reshape, Permute, Slice)

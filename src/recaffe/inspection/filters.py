@@ -20,13 +20,13 @@ def filters_picture(entry: Entry) -> str | None:
     source = entry.sources[0] if entry.sources else None
     while source and source[0].sources and not source[0].multiply_adds:
         source = source[0].sources[0]
-    if not (entry.site and entry.definition.type == "Convolution") or not source:
+    if not (entry.wired and entry.definition.type == "Convolution") or not source:
         return None
-    weights = entry.site.weights[0]
+    weights = entry.wired.weights[0]
     if source[0].sources or len(weights.shape) != 4 or weights.shape[1] not in (1, 3):
         return None
     file = io.BytesIO()
-    Image.fromarray(mosaic(weights.data_cell.peek(weights.shape)[:_MOST_FILTERS])).save(file, "PNG")
+    Image.fromarray(mosaic(weights.peek()[:_MOST_FILTERS])).save(file, "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 

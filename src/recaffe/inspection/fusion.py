@@ -11,23 +11,25 @@ from recaffe.graph.passes.fuse import fuse
 from recaffe.graph.passes.prune import prune
 from recaffe.graph.tensor import Function, Node
 from recaffe.inspection.survey import Survey
-from recaffe.net.segment import cut
+from recaffe.net.plans.segment import cut
 
 
 def fused_groups(survey: Survey) -> Iterator[set[str]]:
     """The layers' names, as the passes that all tuned devices share group the forward."""
-    for segment in cut(survey.sites):
+    for segment in cut(survey.layers):
         if segment.blob_layer:
             continue
         trace = survey.new_trace()
-        for site in segment.sites:
-            trace.forward(site)
-        inside = {blob for site in segment.sites for blob in site.bottoms if blob not in site.tops}
-        later = {blob for site in survey.sites[site.index + 1 :] for blob in site.bottoms}
+        for wired in segment.layers:
+            trace.forward(wired)
+        inside = {
+            blob for wired in segment.layers for blob in wired.bottoms if blob not in wired.tops
+        }
+        later = {blob for wired in survey.layers[wired.index + 1 :] for blob in wired.bottoms}
         outputs = [v for blob, v in trace.data.items() if blob in later or blob not in inside]
         function = Function([*trace.reads.values()], trace.graph.nodes, outputs)
         if not survey.training:
-            function.stable = frozenset(trace.reads[cell] for cell in trace.weights)
+            function.stable = frozenset(trace.reads[memory] for memory in trace.weights)
         function = fuse(fold_affine(prune(function)), _is_product)
         on_weights = stable_values(function)
         for node in function.nodes:

@@ -14,9 +14,9 @@ from recaffe.errors import DeviceError
 from recaffe.formats.files import PathLike
 from recaffe.inspection.survey import Entry, Survey
 from recaffe.layers.data.source import SourceLayer
-from recaffe.net.memory import check_room, least_bytes
 from recaffe.net.net import Net
-from recaffe.net.site import errors_at
+from recaffe.net.plans.footprint import check_room, least_bytes
+from recaffe.net.wiring.wired_layer import errors_at
 from recaffe.solver.nets import build_nets
 from recaffe.solver.settings import load_settings
 
@@ -35,10 +35,10 @@ def find_mistakes(survey: Survey) -> None:
     _check_fillers(survey)
     _check_memory(survey)
     for entry in survey.entries:
-        if entry.site:
+        if entry.wired:
             for message in _oddities(survey, entry):
-                survey.problems.warn(f"{entry.site.place}: {message}", entry.index)
-            with survey.problems.gathering(entry.index), errors_at(entry.site.place):
+                survey.problems.warn(f"{entry.wired.place}: {message}", entry.index)
+            with survey.problems.gathering(entry.index), errors_at(entry.wired.place):
                 _check_data(survey, entry)
 
 
@@ -65,11 +65,11 @@ def _check_fillers(survey: Survey) -> None:
     empty = [
         entry
         for entry in survey.entries
-        if entry.site
+        if entry.wired
         and (settings := _FILLED.get(entry.definition.type))
         and not getattr(entry.definition, settings).HasField("weight_filler")
-        and entry.site.weight_gradients[0]
-        and entry.site.weights[0].data_cell.is_zero
+        and entry.wired.weight_gradients[0]
+        and entry.wired.weights[0].data_memory.is_zero
     ]
     if survey.training and empty:
         names = ", ".join(repr(entry.name) for entry in empty[:8]) + " and more" * (len(empty) > 8)
@@ -82,8 +82,8 @@ def _check_fillers(survey: Survey) -> None:
 
 
 def _check_memory(survey: Survey) -> None:
-    if survey.sites:
-        needed = least_bytes(survey.sites, {}, keeps_all=False, backward=survey.training)
+    if survey.layers:
+        needed = least_bytes(survey.layers, {}, keeps_all=False, backward=survey.training)
         batch = next((shape[0] for e in survey.entries for shape in e.shapes if shape), 1)
         try:
             check_room(backends.select("reference"), needed, batch, is_first=False)
@@ -92,8 +92,8 @@ def _check_memory(survey: Survey) -> None:
 
 
 def _oddities(survey: Survey, entry: Entry) -> Iterator[str]:
-    site, layer = entry.site, entry.definition
-    assert site
+    wired, layer = entry.wired, entry.definition
+    assert wired
     for node in entry.nodes:
         if layer.type != "Deconvolution" and (window := getattr(node.op, "window", None)):
             size = node.inputs[0].shape[2:]
@@ -111,8 +111,8 @@ def _oddities(survey: Survey, entry: Entry) -> Iterator[str]:
             "use_global_stats: false makes each result depend on the rest of its batch; remove "
             "it to use the learned statistics"
         )
-    for weight in site.weights if survey.weights else ():
-        if not np.isfinite(weight.data_cell.peek(weight.shape)).all():
+    for weight in wired.weights if survey.weights else ():
+        if not np.isfinite(weight.peek()).all():
             yield f"{survey.weights} holds NaN or infinity for it; use an earlier snapshot"
 
 
@@ -124,19 +124,19 @@ def _source(entry: Entry, bottom: int) -> Entry:
 
 def _check_data(survey: Survey, entry: Entry) -> None:
     """Reads the first records, which also shows those that are damaged or of another size."""
-    site = entry.site
-    if not site or not isinstance(layer := site.layer, SourceLayer):
+    wired = entry.wired
+    if not wired or not isinstance(layer := wired.layer, SourceLayer):
         return
     count = -(-min(layer.record_count, RECORDS_READ) // layer.batch_size)
     # Of these types, the second result of the host call is the second top.
-    is_labelled = layer.definition.type in ("Data", "ImageData", "HDF5Data") and len(site.tops) > 1
+    is_labelled = layer.definition.type in ("Data", "ImageData", "HDF5Data") and len(wired.tops) > 1
     batches = [
         np.array(layer.call_host([])[is_labelled]) for _ in range(count if is_labelled else 1)
     ]
     classifiers = [
         other
         for other in survey.entries
-        if other.site
+        if other.wired
         and other.definition.type in ("SoftmaxWithLoss", "Accuracy")
         and other.sources[1] == (entry, 1)
     ]
@@ -147,23 +147,23 @@ def _check_data(survey: Survey, entry: Entry) -> None:
     alike = sum(batch.min() == batch.max() for batch in batches)
     if survey.training and layer.batch_size >= 8 and alike > len(batches) / 2:
         survey.problems.warn(
-            f"{site.place}: {alike} of its first {len(batches)} batches hold one class each, so "
+            f"{wired.place}: {alike} of its first {len(batches)} batches hold one class each, so "
             "training will go badly. Give convert_imageset --shuffle, or set shuffle: true",
             entry.index,
         )
 
 
 def _check_labels(survey: Survey, entry: Entry, labels: NDArray[np.float32]) -> None:
-    site, layer = entry.site, entry.definition
-    assert site
+    wired, layer = entry.wired, entry.definition
+    assert wired
     settings = layer.accuracy_param if layer.type == "Accuracy" else layer.loss_param
     axis = (settings if layer.type == "Accuracy" else layer.softmax_param).axis
-    classes = site.bottoms[0].shape[axis]
+    classes = wired.bottoms[0].shape[axis]
     if settings.HasField("ignore_label"):
         labels = labels[labels != settings.ignore_label]
     if labels.size and not (labels.min() > -1 and labels.max() < classes):
         survey.problems.fail(
-            f"{site.place}: the labels run from {labels.min():g} to {labels.max():g}, outside the "
+            f"{wired.place}: the labels run from {labels.min():g} to {labels.max():g}, outside the "
             f"valid range 0 to {classes - 1}; number the classes from 0, or raise num_output",
             entry.index,
         )

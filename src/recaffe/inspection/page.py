@@ -15,7 +15,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from recaffe.backends.base import Timing
-from recaffe.formats.prototxt import to_text
+from recaffe.formats.caffe.prototxt import to_text
 from recaffe.inspection.filters import filters_picture
 from recaffe.inspection.fusion import fused_groups, whole_layers
 from recaffe.inspection.layout import Point, lay_out
@@ -121,19 +121,19 @@ def _size(layers: Sequence[dict[str, Any]]) -> Point:
 def _layer(
     survey: Survey, entry: Entry, groups: Sequence[set[str]], timings: Sequence[Timing]
 ) -> dict[str, Any]:
-    definition, site = copy.deepcopy(entry.definition), entry.site
+    definition, wired = copy.deepcopy(entry.definition), entry.wired
     tops = [shape_text(shape) for shape in entry.shapes] or ["?"] * len(definition.top)
     bottoms = [
         {
             "name": printable(name),
             "layer": source and source[0].index,
-            "shape": shape_text(source[0].shapes[source[1]]) if source and source[0].site else "?",
+            "shape": shape_text(source[0].shapes[source[1]]) if source and source[0].wired else "?",
         }
         for name, source in zip(definition.bottom, entry.sources, strict=True)
     ]
     facts = {}
-    if site and site.weights:
-        facts["Weights"] = ", ".join(shape_text(weight.shape) for weight in site.weights)
+    if wired and wired.weights:
+        facts["Weights"] = ", ".join(shape_text(weight.shape) for weight in wired.weights)
         facts["Parameters"] = f"{entry.parameters:,}" if entry.parameters else "shared"
     if entry.multiply_adds:
         facts["Multiply-adds"] = count_text(entry.multiply_adds)

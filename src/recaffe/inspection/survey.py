@@ -15,22 +15,22 @@ import numpy as np
 
 from recaffe import backends
 from recaffe.errors import FileError, RecaffeError
+from recaffe.formats.caffe.schema import Message, pb
 from recaffe.formats.files import PathLike
-from recaffe.formats.models import read_definition, read_weights_of
-from recaffe.formats.schema import Message, pb
+from recaffe.formats.readers import read_model
 from recaffe.graph.cost import flops
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Node
-from recaffe.inspection.inputs import Shapes, as_input, likely_shapes, resize_inputs
-from recaffe.inspection.problems import Problems
+from recaffe.inspection.diagnostics import Diagnostics
 from recaffe.layers.base import BlobLayer, Context
 from recaffe.layers.providers import class_of
-from recaffe.net.build import Builder
-from recaffe.net.cell import Cell
-from recaffe.net.loading import load_layers
-from recaffe.net.site import Site, errors_at
-from recaffe.net.trace import Trace
-from recaffe.net.wiring import insert_splits, select_layers
+from recaffe.net.blobs.synced_memory import SyncedMemory
+from recaffe.net.wiring.build import Builder
+from recaffe.net.wiring.loading import load_layers
+from recaffe.net.wiring.rules import insert_splits, select_layers
+from recaffe.net.wiring.trace import Trace
+from recaffe.net.wiring.wired_layer import WiredLayer, errors_at
+from recaffe.runtime.inputs import Shapes, as_input, likely_shapes, resize_inputs
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class Entry:
     # For each bottom, the layer and the top that it comes from.
     sources: list[tuple[Entry, int] | None]
     # The rest is known only if the layer could be set up.
-    site: Site | None = None
+    wired: WiredLayer | None = None
     shapes: list[Shape] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     # What it adds to the net: shared weights and work in place count once.
@@ -74,8 +74,9 @@ class Survey:
         stages: Sequence[str] = (),
         shapes: Shapes | None = None,
     ) -> None:
-        self.origin, self.weights, self.problems = str(model), weights, Problems()
-        definition = read_definition(model)
+        self.origin, self.weights, self.problems = str(model), weights, Diagnostics()
+        self.file = read_model(model)
+        definition = self.file.definition
         self.definition: Message = definition
         state = definition.state
         if phase is not None:
@@ -93,20 +94,18 @@ class Survey:
         resize_inputs(layers, shapes or {}, self.origin)
         context = Context(self.training, np.random.SeedSequence(0), Path(model).parent)
         self._builder = Builder(self.origin, context, backends.select("reference"))
-        self.sites = self._builder.sites
+        self.layers = self._builder.layers
         self._set_up(layers)
         self._measure()
-        if weights:
-            stored = read_weights_of(model, weights)
+        stored = self.file.read_weights(weights) if weights else self.file.own_weights
+        if stored is not None:
             with self.problems.gathering():
-                load_layers(self.sites, stored, str(weights))
+                load_layers(self.layers, stored, str(weights or model))
 
     @property
     def is_complete(self) -> bool:
         """Whether every layer was set up as written, with no stand-in."""
-        return all(
-            e.site and e.site.layer.definition.type == e.definition.type for e in self.entries
-        )
+        return all(e.wired and e.wired.definition.type == e.definition.type for e in self.entries)
 
     def new_trace(self) -> Trace:
         return Trace(self._builder.random_key, {})
@@ -117,7 +116,7 @@ class Survey:
         places = {id(layer): index for index, layer in enumerate(copies)}
         unknown: set[str] = set()
         for layer in insert_splits(copies):
-            index, count = places.get(id(layer)), len(self.sites)
+            index, count = places.get(id(layer)), len(self.layers)
             if not layer.HasField("phase"):
                 layer.phase = self.definition.state.phase
             with self.problems.gathering(index):
@@ -126,11 +125,11 @@ class Survey:
                         class_of(layer, Path(self.origin).parent)
                 elif stand_in := self._add(layer, index):
                     layers[places[id(layer)]].CopyFrom(stand_in)
-            if len(self.sites) == count:
+            if len(self.layers) == count:
                 unknown.update(layer.top)
             elif index is not None:
-                self.entries[index].site = self.sites[-1]
-                self.entries[index].shapes = [top.shape for top in self.sites[-1].tops]
+                self.entries[index].wired = self.layers[-1]
+                self.entries[index].shapes = [top.shape for top in self.layers[-1].tops]
 
     def _add(self, layer: Message, index: int | None) -> Message | None:
         """Returns what stands in for the layer, if it is a source that fails."""
@@ -154,23 +153,25 @@ class Survey:
         return None
 
     def _measure(self) -> None:
-        counted: set[Cell] = set()
+        counted: set[SyncedMemory] = set()
         for entry in self.entries:
-            if not (site := entry.site):
+            if not (wired := entry.wired):
                 continue
-            weights = {w.data_cell: w.count for w in site.weights if w.data_cell not in counted}
+            weights = {
+                w.data_memory: w.count for w in wired.weights if w.data_memory not in counted
+            }
             entry.parameters = sum(weights.values())
             counted.update(weights)
-            for top, shape in zip(site.tops, entry.shapes, strict=True):
-                if top not in site.bottoms and not site.aliases_bottom:
+            for top, shape in zip(wired.tops, entry.shapes, strict=True):
+                if top not in wired.bottoms and not wired.aliases_bottom:
                     entry.blob_bytes += 4 * math.prod(shape)
-            if not isinstance(site.layer, BlobLayer):
+            if not isinstance(wired.layer, BlobLayer):
                 trace = self.new_trace()
                 # A later layer in place may have given the blob another shape.
-                for blob, source in zip(site.bottoms, entry.sources, strict=True):
+                for blob, source in zip(wired.bottoms, entry.sources, strict=True):
                     assert source
                     trace.data[blob] = trace.graph.input(source[0].shapes[source[1]])
-                trace.forward(site)
+                trace.forward(wired)
                 entry.nodes = trace.graph.nodes
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from recaffe.graph.ops import Shape
 from recaffe.inspection.survey import Survey
-from recaffe.net.memory import least_bytes
+from recaffe.net.plans.footprint import least_bytes
 
 
 def shape_text(shape: Shape) -> str:
@@ -37,10 +37,10 @@ def totals(survey: Survey) -> dict[str, str]:
     entries = survey.entries
     parameters = sum(entry.parameters for entry in entries)
     blobs = f"{bytes_text(sum(entry.blob_bytes for entry in entries))} if all are kept"
-    if survey.sites:
-        least = least_bytes(survey.sites, {}, keeps_all=False, backward=survey.training)
+    if survey.layers:
+        least = least_bytes(survey.layers, {}, keeps_all=False, backward=survey.training)
         blobs += f", at least {bytes_text(least)} to {'train' if survey.training else 'run'}"
-    unknown = sum(not entry.site for entry in entries)
+    unknown = sum(not entry.wired for entry in entries)
     return {
         "Layers": f"{len(entries)}" + f", of which {unknown} are not counted below" * bool(unknown),
         "Parameters": f"{parameters:,} ({bytes_text(4 * parameters)})",

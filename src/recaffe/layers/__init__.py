@@ -7,7 +7,7 @@ import functools
 import importlib
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.layers.base import REGISTRY, Layer
 
 _FAMILIES = (
@@ -63,7 +63,7 @@ def layer_class(type_name: str) -> type[Layer]:
 
 
 def _has_settings_in_a_fork(type_name: str) -> bool:
-    from recaffe.formats.schema import bvlc
+    from recaffe.formats.caffe.schema import bvlc
 
     ours, theirs = (set(each.LayerParameter.DESCRIPTOR.fields_by_name) for each in (pb, bvlc))
     return f"{type_name.lower()}param" in {name.replace("_", "") for name in ours - theirs}

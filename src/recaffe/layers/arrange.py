@@ -6,7 +6,7 @@ import itertools
 import math
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import replaced

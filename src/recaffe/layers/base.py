@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.errors import ShapeError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Graph, Tensor
 
@@ -84,8 +84,10 @@ class Layer(ABC):
     differentiable_bottoms: ClassVar[int] = MANY
     # Whether the tops are the first bottom's data under another name or shape.
     shares_data: ClassVar[bool] = False
-    # Those of the fields that formats/extensions.py refuses which this layer implements.
+    # Those of the fields that formats/caffe/extensions.py refuses which this layer implements.
     fork_fields: ClassVar[tuple[str, ...]] = ()
+    # Whether a forward leaves something behind on the host, so that callers must take turns.
+    has_side_effects = False
 
     def __init__(self, definition: Message, context: Context) -> None:
         self.definition = definition
@@ -140,6 +142,7 @@ class BlobLayer(Layer):
     """A layer that works on blobs themselves, as pycaffe's Python layers do."""
 
     bottom_count = top_count = (0, MANY)
+    has_side_effects = True
 
     @abstractmethod
     def attach(

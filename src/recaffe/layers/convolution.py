@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import MANY, Call, Layer, Tops, Weight, canonical_axis, register
 from recaffe.layers.fused import CONVOLUTION_FIELDS, Epilogue, quantized
-from recaffe.layers.window import patches, per_axis
+from recaffe.layers.kernel_geometry import patches, per_axis
 
 
 class Windowed(Layer):

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from recaffe.errors import DefinitionError, ShapeError, UsageError
-from recaffe.formats.custom_blocks import squashed
-from recaffe.formats.prototxt import to_text
+from recaffe.formats.caffe.custom_blocks import squashed
+from recaffe.formats.caffe.prototxt import to_text
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Graph, Tensor
 from recaffe.layers import layer_types

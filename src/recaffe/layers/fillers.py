@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph.ops import Shape
 
 _TYPES = ("bilinear", "constant", "gaussian", "msra", "positive_unitball", "uniform", "xavier")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph import functions as fn
 from recaffe.graph.tensor import Operand, Tensor, elementwise
 from recaffe.layers.base import Weight

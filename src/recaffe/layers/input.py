@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import MANY, Call, HostLayer, Layer, Tops, Weight, register
 from recaffe.layers.fillers import check_filler, fill
@@ -47,6 +47,7 @@ class Input(Layer):
 class DummyData(HostLayer):
     """Tops made by fillers: constants once, so that edits survive, and the others each forward."""
 
+    has_side_effects = True
     bottom_count = (0, 0)
     top_count = (1, MANY)
 

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from recaffe.errors import ShapeError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph import functions as fn
 from recaffe.graph.tensor import Operand, Tensor, replaced
 from recaffe.layers.base import Call

@@ -10,8 +10,8 @@ from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import Tensor, replaced
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
+from recaffe.layers.kernel_geometry import per_axis
 from recaffe.layers.pooling import pooled_size
-from recaffe.layers.window import per_axis
 
 
 def standardize(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:

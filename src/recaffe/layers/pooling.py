@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
+from recaffe.layers.kernel_geometry import patches, per_axis
 from recaffe.layers.reduction import top_indices, value_at
-from recaffe.layers.window import patches, per_axis
 
 
 def pooled_size(spatial: Shape, window: Window, round_up: bool = True) -> Shape:

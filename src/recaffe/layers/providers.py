@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.layers import layer_class, layer_types
 from recaffe.layers.base import Layer
 from recaffe.layers.detection.proposals import PythonProposal

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from recaffe.errors import DefinitionError, UsageError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.layers.base import BlobLayer, register
 from recaffe.layers.providers import import_beside
 

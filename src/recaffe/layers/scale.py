@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import Call, Layer, Tops, Weight, canonical_axis, register

@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from recaffe.errors import DefinitionError, UsageError
-from recaffe.formats.prototxt import parse_message
+from recaffe.formats.caffe.prototxt import parse_message
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _KINDS = {

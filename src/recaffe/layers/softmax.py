@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.blobs import read_blob
+from recaffe.formats.caffe.blobs import read_blob
 from recaffe.formats.files import locate
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape

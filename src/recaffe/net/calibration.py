@@ -11,13 +11,13 @@ from recaffe.formats.calibration import Range, beside, checksum, read_calibratio
 from recaffe.formats.files import PathLike
 from recaffe.layers.convolution import Convolution
 from recaffe.layers.inner_product import InnerProduct
-from recaffe.net.site import Site
+from recaffe.net.wiring.wired_layer import WiredLayer
 
 logger = logging.getLogger(__name__)
 
 
-def quantizable(sites: Sequence[Site]) -> list[Site]:
-    return [site for site in sites if isinstance(site.layer, Convolution | InnerProduct)]
+def quantizable(layers: Sequence[WiredLayer]) -> list[WiredLayer]:
+    return [wired for wired in layers if isinstance(wired.layer, Convolution | InnerProduct)]
 
 
 def check_request(precision: str, training: bool, path: PathLike | None) -> None:
@@ -34,23 +34,25 @@ def uncalibrated(origin: str) -> UsageError:
     )
 
 
-def named_ranges(sites: Sequence[Site], path: PathLike) -> dict[str, Range]:
+def named_ranges(layers: Sequence[WiredLayer], path: PathLike) -> dict[str, Range]:
     """From a file that the user chose, whatever weights it was measured with."""
-    return _for_these(sites, read_calibration(path).ranges, path)
+    return _for_these(layers, read_calibration(path).ranges, path)
 
 
-def ranges_beside(sites: Sequence[Site], weights: PathLike) -> dict[str, Range]:
+def ranges_beside(layers: Sequence[WiredLayer], weights: PathLike) -> dict[str, Range]:
     path, command = beside(weights), f"`recaffe quantize MODEL {weights}`"
     if not os.path.exists(path):
         raise FileError(f"{path}: not found, and int8 needs it. {command} writes it.")
     calibration = read_calibration(path)
     if calibration.weights_crc32 != checksum(weights):
         raise FileError(f"{path} was measured with other weights. Run {command} again.")
-    return _for_these(sites, calibration.ranges, path)
+    return _for_these(layers, calibration.ranges, path)
 
 
-def _for_these(sites: Sequence[Site], ranges: dict[str, Range], path: PathLike) -> dict[str, Range]:
-    names = [site.name for site in quantizable(sites)]
+def _for_these(
+    layers: Sequence[WiredLayer], ranges: dict[str, Range], path: PathLike
+) -> dict[str, Range]:
+    names = [wired.name for wired in quantizable(layers)]
     absent = [name for name in names if name not in ranges]
     if absent == names:
         raise FileError(

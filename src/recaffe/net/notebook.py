@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 from recaffe.errors import UsageError
-from recaffe.formats.drawing import draw_net
-from recaffe.formats.schema import pb
-from recaffe.net.wiring import select_layers
-
-if TYPE_CHECKING:
-    from recaffe.net.net import Net
+from recaffe.formats.caffe.drawing import draw_net
+from recaffe.formats.caffe.schema import Message, pb
+from recaffe.net.wiring.rules import select_layers
+from recaffe.net.wiring.wired_layer import WiredLayer
 
 
-def as_html(net: Net) -> str:
+def as_html(title: str, definition: Message, layers: Sequence[WiredLayer]) -> str:
     rows = [_row("th", "Layer", "Type", "Tops", "Weights")]
-    for site in net.sites:
-        tops = ", ".join(f"{top.name} {top.shape}" for top in site.tops)
-        weights = ", ".join(str(weight.shape) for weight in site.weights)
-        rows.append(_row("td", site.name, site.layer.definition.type, tops, weights))
+    for wired in layers:
+        tops = ", ".join(f"{top.name} {top.shape}" for top in wired.tops)
+        weights = ", ".join(str(weight.shape) for weight in wired.weights)
+        rows.append(_row("td", wired.name, wired.definition.type, tops, weights))
     return (
-        f"<p><code>{escape(repr(net))}</code></p>{_drawing(net)}"
+        f"<p><code>{escape(title)}</code></p>{_drawing(definition)}"
         f"<details><summary>Layers</summary><table>{''.join(rows)}</table></details>"
     )
 
@@ -32,8 +30,8 @@ def _row(tag: str, *cells: str) -> str:
     return f"<tr>{inside}</tr>"
 
 
-def _drawing(net: Net) -> str:
-    shown = pb.NetParameter(layer=select_layers(net.definition.layer, net.definition.state))
+def _drawing(definition: Message) -> str:
+    shown = pb.NetParameter(layer=select_layers(definition.layer, definition.state))
     try:
         svg = draw_net(shown, "LR", "svg")
     except UsageError as error:

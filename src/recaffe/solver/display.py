@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.net.net import Net
 from recaffe.solver.scores import log_outputs, read_outputs
 

@@ -14,9 +14,9 @@ import numpy as np
 from recaffe.errors import DivergenceError
 from recaffe.graph import functions as fn
 from recaffe.graph.tensor import Tensor
-from recaffe.net.cell import Cell
+from recaffe.net.blobs.synced_memory import SyncedMemory
 from recaffe.net.net import Net
-from recaffe.net.trace import Trace
+from recaffe.net.wiring.trace import Trace
 
 logger = logging.getLogger(__name__)
 
@@ -27,17 +27,16 @@ _STEPS_BEFORE_DOUBLING = 500
 class LossScale:
     def __init__(self, net: Net) -> None:
         self._net = net
-        self._scale, self._good_steps = Cell(net.backend), Cell(net.backend)
+        self._scale, self._good_steps = SyncedMemory(net.backend), SyncedMemory(net.backend)
         self.restore([_FIRST, 0])
-        net.planner.loss_scale = self._scale
-        net.planner.forget()
+        net.runner.replan(loss_scale=self._scale)
 
     def state(self) -> list[float]:
-        return [float(cell.peek(())) for cell in (self._scale, self._good_steps)]
+        return [float(memory.peek(())) for memory in (self._scale, self._good_steps)]
 
     def restore(self, state: Sequence[float]) -> None:
-        for cell, value in zip((self._scale, self._good_steps), state, strict=True):
-            cell.assign(np.array(float(value), np.float32))
+        for memory, value in zip((self._scale, self._good_steps), state, strict=True):
+            memory.assign(np.array(float(value), np.float32))
         self._reported = float(state[0])
 
     def trace(self, trace: Trace, gradients: Sequence[Tensor]) -> Tensor:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from recaffe.formats.caffe.schema import Message, pb
 from recaffe.formats.files import locate
-from recaffe.formats.prototxt import read_net
-from recaffe.formats.schema import Message, pb
+from recaffe.formats.readers import read_model
 from recaffe.layers.data.source import SourceLayer
 from recaffe.net import seeds
 from recaffe.net.net import Net
@@ -32,8 +32,8 @@ def build_nets(settings: Message, origin: str, new_net: Callable[..., Net]) -> l
     nets: list[Net] = []
     for definition, source in _definitions(settings, origin):
         net = new_net(definition, origin=source, seed=seed.spawn(1)[0])
-        trained = {site.name for site in nets[0].sites} if nets else set()
-        if not nets or any(site.weights and site.name not in trained for site in net.sites):
+        trained = {wired.name for wired in nets[0].layers} if nets else set()
+        if not nets or any(wired.weights and wired.name not in trained for wired in net.layers):
             for path in weights:
                 logger.info("Finetuning from %s", path)
                 net.load_weights(path)
@@ -45,7 +45,7 @@ def build_nets(settings: Message, origin: str, new_net: Callable[..., Net]) -> l
 
 
 def sources(net: Net) -> list[SourceLayer]:
-    return [site.layer for site in net.sites if isinstance(site.layer, SourceLayer)]
+    return [wired.layer for wired in net.layers if isinstance(wired.layer, SourceLayer)]
 
 
 def batch_size(net: Net) -> int:
@@ -71,12 +71,12 @@ def warn_of_coverage(net: Net, batches: int, setting: str) -> None:
 def warn_of_zero_weights(net: Net) -> None:
     """To be called when training starts, since until then weights may yet be loaded."""
     names = [
-        repr(site.name)
-        for site in net.sites
-        if site.weights
-        and site.weight_gradients[0]
-        and _lacks_filler(site.layer.definition)
-        and not site.weights[0].data_cell.copy(site.weights[0].shape).any()
+        repr(wired.name)
+        for wired in net.layers
+        if wired.weights
+        and wired.weight_gradients[0]
+        and _lacks_filler(wired.definition)
+        and not wired.weights[0].read().any()
     ]
     if names:
         logger.warning(
@@ -100,7 +100,7 @@ def _definitions(settings: Message, origin: str) -> Iterator[tuple[Message, str]
 
     def read(name: str) -> tuple[Message, str]:
         path = locate(name, Path(origin), "net definition")
-        return read_net(path), str(path)
+        return read_model(path).definition, str(path)
 
     if settings.HasField("net") or settings.HasField("train_net"):
         train = read(settings.net or settings.train_net)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph import functions as fn
 from recaffe.graph.tensor import Operand, Tensor
-from recaffe.net.blob import Blob
-from recaffe.net.cell import Cell
+from recaffe.net.blobs.blob import Blob
+from recaffe.net.blobs.synced_memory import SyncedMemory
 from recaffe.net.net import Net
-from recaffe.net.trace import Trace
+from recaffe.net.wiring.trace import Trace
 from recaffe.solver.loss_scale import LossScale
 from recaffe.solver.rules import RULES
 
@@ -28,10 +28,10 @@ class Optimizer:
         self._learnables = {learnable.blob: learnable for learnable in net.learnables}
         self.weights: Sequence[Blob] = [each.blob for each in net.learnables if each.lr_mult]
         self._history = {
-            blob: [Cell(net.backend) for _ in range(self._rule.history_count)]
+            blob: [SyncedMemory(net.backend) for _ in range(self._rule.history_count)]
             for blob in self._learnables
         }
-        self._rate, self._norm = Cell(net.backend), Cell(net.backend)
+        self._rate, self._norm = SyncedMemory(net.backend), SyncedMemory(net.backend)
         self._sent_rate: float | None = None
         self.loss_scale = LossScale(net) if net.options.precision == "fp16" else None
         self._clips: bool = settings.clip_gradients >= 0
@@ -39,10 +39,10 @@ class Optimizer:
         self.fusable = not (self._clips or self.loss_scale)
 
     @property
-    def history(self) -> list[tuple[Blob, Cell]]:
+    def history(self) -> list[tuple[Blob, SyncedMemory]]:
         """In the order of Caffe's snapshots: every weight's first buffer, then every second."""
         buffers = range(self._rule.history_count)
-        return [(blob, cells[i]) for i in buffers for blob, cells in self._history.items()]
+        return [(blob, memories[i]) for i in buffers for blob, memories in self._history.items()]
 
     def set_rate(self, rate: float, iteration: int) -> None:
         rate *= self._rule.correction(self._settings, iteration)
@@ -70,25 +70,25 @@ class Optimizer:
         for blob, gradient in gradients:
             _, lr_mult, decay_mult = self._learnables[blob]
             rate = trace.read(self._rate, ()) * lr_mult
-            weight = trace.read(blob.data_cell, blob.shape)
+            weight = trace.read(blob.data_memory, blob.shape)
             g = trace.graph.full(blob.shape, 0) if gradient is None else gradient * factor
             if decay := settings.weight_decay * decay_mult:
                 g = (
                     g
                     + (fn.sign(weight) if settings.regularization_type == "L1" else weight) * decay
                 )
-            cells = self._history[blob]
-            before = [trace.read(cell, blob.shape) for cell in cells]
+            memories = self._history[blob]
+            before = [trace.read(memory, blob.shape) for memory in memories]
             step, after = self._rule.step(settings, rate, g, *before)
 
-            for cell, old, new in zip(cells, before, after, strict=True):
-                trace.updates[cell] = fn.where(healthy, new, old)
-            trace.updates[blob.data_cell] = fn.where(healthy, weight - step, weight)
+            for memory, old, new in zip(memories, before, after, strict=True):
+                trace.updates[memory] = fn.where(healthy, new, old)
+            trace.updates[blob.data_memory] = fn.where(healthy, weight - step, weight)
             # In Caffe a weight's diff ends as the step taken. For SGD the history is just that.
             if step is after[0]:
-                trace.mirrors[blob.diff_cell] = cells[0]
-            elif self._net.onlookers or settings.snapshot_diff:
-                trace.updates[blob.diff_cell] = step
+                trace.mirrors[blob.diff_memory] = memories[0]
+            elif self._net.exposes_blobs or settings.snapshot_diff:
+                trace.updates[blob.diff_memory] = step
 
     def _clipping(self, trace: Trace, gradients: Sequence[Tensor]) -> Operand:
         if not (self._clips and gradients):

@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.net.cell import Cell
+from recaffe.net.blobs.synced_memory import SyncedMemory
 from recaffe.net.net import Net
 
 
 def position(net: Net) -> dict[str, Any]:
     """The place in the data, the random state, and the states of recurrent layers."""
     states = {
-        name: [cell.shape, base64.b64encode(cell.copy(cell.shape).astype("<f4").data).decode()]
-        for name, cell in _states(net).items()
-        if not cell.is_zero
+        name: [
+            memory.shape,
+            base64.b64encode(memory.copy(memory.shape).astype("<f4").data).decode(),
+        ]
+        for name, memory in _states(net).items()
+        if not memory.is_zero
     }
     return net.position() | {"states": states}
 
@@ -25,13 +28,17 @@ def seek(net: Net, position: dict[str, Any], rank: int = 0) -> None:
     """Positions are rank 0's. Other ranks have their own random numbers and their own sequences."""
     seed, count = int(position["seed"]) + rank, int(position["forward_count"])
     net.seek(position | {"seed": seed, "forward_count": count})
-    for name, cell in _states(net).items():
+    for name, memory in _states(net).items():
         if name in position["states"] and not rank:
             shape, text = position["states"][name]
-            cell.assign(np.frombuffer(base64.b64decode(text), "<f4").reshape(shape))
+            memory.assign(np.frombuffer(base64.b64decode(text), "<f4").reshape(shape))
         else:
-            cell.clear()
+            memory.clear()
 
 
-def _states(net: Net) -> dict[str, Cell]:
-    return {f"{site.name}/{key}": cell for site in net.sites for key, cell in site.states.items()}
+def _states(net: Net) -> dict[str, SyncedMemory]:
+    return {
+        f"{wired.name}/{key}": memory
+        for wired in net.layers
+        for key, memory in wired.states.items()
+    }

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 
 logger = logging.getLogger(__name__)
 

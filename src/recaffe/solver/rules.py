@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph import functions as fn
 from recaffe.graph.tensor import Tensor
 

@@ -21,15 +21,15 @@ Outputs = dict[str, NDArray[np.float64]]
 
 def read_outputs(net: Net) -> Outputs:
     blobs = (net.blobs[name] for name in net.outputs)
-    return {b.name: b.data_cell.peek(b.shape).astype(np.float64).reshape(-1) for b in blobs}
+    return {b.name: b.peek().astype(np.float64).reshape(-1) for b in blobs}
 
 
 def describe(net: Net, outputs: Outputs) -> Iterator[str]:
     """`NAME = V` for each element, with its share of the loss if it has one."""
     weights = {
         top.name: weight
-        for site in net.sites
-        for top, weight in zip(site.tops, site.loss_weights, strict=True)
+        for wired in net.layers
+        for top, weight in zip(wired.tops, wired.loss_weights, strict=True)
     }
     for name, values in outputs.items():
         weight = weights[name]
@@ -60,8 +60,8 @@ class Score:
         net.forward()
         net.raise_faults()
         outputs = read_outputs(net)
-        judges = (site for site in net.sites if isinstance(site.layer, DetectionEvaluate))
-        names = {site.tops[0].name for site in judges}.intersection(outputs)
+        judges = (wired for wired in net.layers if isinstance(wired.layer, DetectionEvaluate))
+        names = {wired.tops[0].name for wired in judges}.intersection(outputs)
         verdicts = {name: [outputs.pop(name).reshape(-1, VERDICT_WIDTH)] for name in names}
         return cls(1, net.loss(), outputs, verdicts)
 

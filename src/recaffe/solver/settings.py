@@ -11,13 +11,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.extensions import unsupported_fields
+from recaffe.formats.caffe.extensions import unsupported_fields
+from recaffe.formats.caffe.prototxt import read_solver
+from recaffe.formats.caffe.schema import Message, pb
+from recaffe.formats.caffe.upgrade import upgrade_solver
 from recaffe.formats.files import PathLike
-from recaffe.formats.prototxt import read_solver
-from recaffe.formats.schema import Message, pb
-from recaffe.formats.upgrade import upgrade_solver
 from recaffe.layers.detection.evaluate import AP_VERSIONS
-from recaffe.net.site import errors_at
+from recaffe.net.wiring.wired_layer import errors_at
 from recaffe.solver.rates import POLICIES
 from recaffe.solver.rules import RULES
 

@@ -10,9 +10,9 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from recaffe.errors import DivergenceError, FileError
+from recaffe.formats.caffe.schema import Message
+from recaffe.formats.caffe.solver_state import SolverState, read_solver_state, write_solver_state
 from recaffe.formats.files import PathLike
-from recaffe.formats.schema import Message
-from recaffe.formats.solver_state import SolverState, read_solver_state, write_solver_state
 from recaffe.net.net import Net
 from recaffe.solver.optimizer import Optimizer
 
@@ -36,7 +36,7 @@ def check_folder(settings: Message, origin: str) -> None:
 def check_finite(net: Net, iteration: int) -> None:
     """The last update may have ruined the weights, and no loss has shown it yet."""
     for blob, _, _ in net.learnables:
-        if not np.isfinite(blob.data_cell.copy(blob.shape)).all():
+        if not np.isfinite(blob.read()).all():
             raise DivergenceError(
                 f"{net.origin}: the weight {blob.name} holds NaN or infinity after {iteration} "
                 "iterations, so no snapshot was taken. Lower base_lr, or set clip_gradients."

@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 from recaffe.backends.base import Options
 from recaffe.errors import DivergenceError, FileError, UsageError
+from recaffe.formats.caffe.schema import Message
+from recaffe.formats.caffe.solver_state import SolverState
 from recaffe.formats.files import PathLike
-from recaffe.formats.schema import Message
-from recaffe.formats.solver_state import SolverState
 from recaffe.net.net import Net
 from recaffe.solver import positions, snapshots
 from recaffe.solver.display import Display
 from recaffe.solver.nets import build_nets, warn_of_zero_weights
 from recaffe.solver.optimizer import Optimizer
-from recaffe.solver.parallel.team import PLACE, Place
+from recaffe.solver.place import PLACE, Place
 from recaffe.solver.rates import Schedule
 from recaffe.solver.scores import Outputs, log_outputs
 from recaffe.solver.settings import load_settings
@@ -54,7 +54,7 @@ class Solver:
         *,
         device: str | None = None,
         options: Options | None = None,
-        onlookers: bool = True,
+        exposes_blobs: bool = True,
         solver_type: str | None = None,
         level: int | None = None,
         stages: Sequence[str] = (),
@@ -72,7 +72,7 @@ class Solver:
         if settings.snapshot and not rank:
             snapshots.check_folder(settings, self.origin)
         new_net = functools.partial(
-            Net, device=device, options=options, onlookers=onlookers, rank=rank, world=world
+            Net, device=device, options=options, exposes_blobs=exposes_blobs, rank=rank, world=world
         )
         self.net, *self.test_nets = build_nets(settings, self.origin, new_net)
         self.optimizer = Optimizer(self.net, settings)
@@ -291,7 +291,7 @@ class Solver:
         self.trainer.meet()
 
     def _state(self) -> SolverState:
-        history = [cell.copy(blob.shape) for blob, cell in self.optimizer.history]
+        history = [memory.copy(blob.shape) for blob, memory in self.optimizer.history]
         extra = {
             "type": self.settings.type,
             "nets": [positions.position(net) for net in (self.net, *self.test_nets)],
@@ -309,8 +309,8 @@ class Solver:
         if self.optimizer.loss_scale and "loss_scale" in state.extra:
             self.optimizer.loss_scale.restore(state.extra["loss_scale"])
         self._display.resume(state.extra.get("losses", ()))
-        for array, (blob, cell) in zip(state.history, self.optimizer.history, strict=True):
-            cell.assign(array.reshape(blob.shape))
+        for array, (blob, memory) in zip(state.history, self.optimizer.history, strict=True):
+            memory.assign(array.reshape(blob.shape))
         self.iteration, self._schedule.drops = state.iteration, state.current_step
 
     def _is_multiple(self, interval: int) -> bool:

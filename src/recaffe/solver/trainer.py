@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from recaffe.formats.schema import Message
-from recaffe.formats.solver_state import SolverState
+from recaffe.formats.caffe.schema import Message
+from recaffe.formats.caffe.solver_state import SolverState
 from recaffe.net.net import Net
 from recaffe.solver.optimizer import Optimizer
 from recaffe.solver.scores import Score

@@ -3,8 +3,8 @@ import functools
 import pytest
 
 from recaffe import backends
-from recaffe.backends.cpu.codegen.target import host_target
 from recaffe.backends.cpu.compiler import CpuBackend
+from recaffe.codegen.target import host_target
 from recaffe.errors import DeviceError
 
 

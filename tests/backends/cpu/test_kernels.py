@@ -5,11 +5,11 @@ import pytest
 
 from recaffe.backends.base import Options
 from recaffe.backends.cpu import algorithms
-from recaffe.backends.cpu.codegen.jit import Jit, Kernel, Loaded, compile_kernel
-from recaffe.backends.cpu.codegen.target import Target, host_target
 from recaffe.backends.cpu.compiler import CpuBackend
 from recaffe.backends.cpu.kernels import scheduling
 from recaffe.backends.cpu.kernels.launch import Machine
+from recaffe.codegen.jit import Jit, Kernel, Loaded, compile_kernel
+from recaffe.codegen.target import Target, host_target
 from recaffe.graph import functions as fn
 from recaffe.graph.passes.prune import prune
 from recaffe.graph.tensor import Function

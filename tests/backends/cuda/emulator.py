@@ -21,7 +21,7 @@ from recaffe.backends.cuda.cublas import leading_stride
 from recaffe.backends.cuda.launch import Call, Unsupported
 from recaffe.backends.gpu.dialect import CUDA
 from recaffe.backends.host import HostMemory
-from recaffe.backends.reference import windows
+from recaffe.backends.reference import spatial
 from recaffe.graph import ops
 from recaffe.graph.views import View, channels_last
 
@@ -142,9 +142,9 @@ class _Cudnn:
             assert view.dtype == first.dtype
             assert view.is_dense(channels_last(len(view.shape)))
         function = {
-            ops.Convolution: windows.convolution,
-            ops.ConvolutionDataGradient: windows.data_gradient,
-            ops.ConvolutionWeightGradient: windows.weight_gradient,
+            ops.Convolution: spatial.convolution,
+            ops.ConvolutionDataGradient: spatial.data_gradient,
+            ops.ConvolutionWeightGradient: spatial.weight_gradient,
         }[type(op)]
         settings = {"window": op.window, "groups": op.groups, "shape": output.shape}
         return _call("cuDNN", functools.partial(function, **settings), np.maximum, *problem[1:])

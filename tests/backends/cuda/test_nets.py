@@ -67,7 +67,7 @@ def test_overlapping_steps_changes_no_bit(real, name, precision):
     path, results = t.write_solver(base_lr=1e-4), []
     # A timed pass runs its steps one after another.
     for timings in (None, []):
-        solver = Solver(path, device="cuda:0", options=Options(precision), onlookers=False)
+        solver = Solver(path, device="cuda:0", options=Options(precision), exposes_blobs=False)
         data, first = solver.net.blobs["data"], solver.net.learnables[0].blob
         data.data[...], before = p.noise(data.shape), first.data.copy()
         solver.net.runner.timings = timings

@@ -52,7 +52,9 @@ def test_a_training_step_compiles(nvrtc, install, precision, capability):
         p.fc("out", "strided"),
         t.scores("out"),
     )
-    solver = Solver(t.write_solver(), device="cuda:0", options=Options(precision), onlookers=False)
+    solver = Solver(
+        t.write_solver(), device="cuda:0", options=Options(precision), exposes_blobs=False
+    )
     solver.net.runner.forward_backward(solver.optimizer)
     labels = {launch.label for launch in runtime.launches.values()}
     assert {"unfold", "fold", "depthwise", "sum", "random", "MaxPoolGradient"} <= labels

@@ -7,7 +7,7 @@ import pytest
 
 from recaffe.backends.opencl import programs
 from recaffe.demo import datasets, lenet
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from recaffe.net.net import Net
 from recaffe.solver.solver import Solver
 from tests.backends.pocl import UNOPTIMISED
@@ -30,15 +30,15 @@ def test_lenet_learns_the_same_twice_and_moves_to_another_device(limited, tmp_pa
     settings.test_interval, settings.test_iter[0] = 1000, 1
     weights = []
     for _ in range(2):
-        solver = Solver(settings, device=name, onlookers=False)
+        solver = Solver(settings, device=name, exposes_blobs=False)
         solver.step(3)
-        weights.append([x.blob.data_cell.copy(x.blob.shape) for x in solver.net.learnables])
+        weights.append([x.blob.data_memory.copy(x.blob.shape) for x in solver.net.learnables])
     assert all(map(np.array_equal, *weights))
     solver.step(settings.max_iter - 3)
     assert solver.test()["accuracy"] > 0.4
 
     solver.net.save_weights(tmp_path / "lenet.caffemodel")
-    net = Net(settings.net_param, pb.TEST, device=name, onlookers=False)
+    net = Net(settings.net_param, pb.TEST, device=name, exposes_blobs=False)
     net.load_weights(tmp_path / "lenet.caffemodel")
     net.forward()
     loss = net.loss()

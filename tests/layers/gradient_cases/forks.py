@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from recaffe.formats.schema import pb
+from recaffe.formats.caffe.schema import pb
 from tests.support.layers import Case, spread
 
 CLIP = (1, 2, 3, 3, 3)

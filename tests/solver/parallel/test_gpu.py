@@ -9,9 +9,10 @@ import pytest
 
 import caffe
 from recaffe import backends
-from recaffe.cli import train as train_command
+from recaffe.cli.caffe import train as train_command
 from recaffe.cli.flags import Parser
 from recaffe.solver.parallel import buckets, nccl
+from recaffe.workflows import launch as launching
 from tests.support import training as t
 from tests.support.numbers import assert_close
 
@@ -61,7 +62,7 @@ def test_the_process_for_a_gpu_trains_as_a_plain_run():
     train_command.add_flags(parser)
     flags = parser.parse(["-solver", t.write_solver(**settings), "-gpu", "0"])
     vars(flags).update(minloglevel=None, log_dir=None, logtostderr=True)
-    assert train_command._run_on_gpus(flags, [GPU]) == 0
+    assert launching._run_on_gpus(train_command.job_of(flags)) == 0
     t.assert_same_snapshots("run_iter_20", "plain_iter_20", 1e-4)
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from benchmarks.scaling import TWO_HOSTS
-from recaffe.formats.solver_state import read_solver_state
+from recaffe.formats.caffe.solver_state import read_solver_state
 from tests.support import training as t
 from tests.support.commands import run
 from tests.support.numbers import assert_close, relative_error

@@ -53,7 +53,7 @@ def test_backward_in_buckets_trains_as_backward_in_one(workdir, device, monkeypa
     monkeypatch.setattr(buckets, "SMALLEST_BUCKET", 1)
     t.small_project(body())
     t.train(snapshot_prefix="whole", max_iter=4, **fields)
-    solver = Solver(t.write_solver(max_iter=4, **fields), onlookers=False)
+    solver = Solver(t.write_solver(max_iter=4, **fields), exposes_blobs=False)
     assert len(ParallelTrainer(solver, Alone()).buckets) > 1
     solver.solve()
     t.assert_same_snapshots("run_iter_4", "whole_iter_4", 1e-4)

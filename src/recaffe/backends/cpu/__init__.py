@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from recaffe.backends.cpu.codegen.target import host_target
 from recaffe.backends.cpu.compiler import CpuBackend
-from recaffe.backends.cpu.team import thread_count
+from recaffe.codegen.target import host_target
+from recaffe.cores import thread_count
 
 
 def open_device(index: int) -> CpuBackend:

@@ -22,7 +22,7 @@ _OUTPUT_TRANSFORM = 8
 _TILE_OVERHEAD = 4
 
 
-class Problem(NamedTuple):
+class ConvolutionProblem(NamedTuple):
     """`x` and `y` are the shapes of the forward pass's input and output, whatever the direction."""
 
     direction: Literal["forward", "data", "weights"]
@@ -62,7 +62,7 @@ class Algorithm(NamedTuple):
     vectors: int
 
 
-def candidates(machine: Machine, problem: Problem) -> list[Algorithm]:
+def candidates(machine: Machine, problem: ConvolutionProblem) -> list[Algorithm]:
     """The likeliest first."""
     columns = problem.sides[1]
     vectors = panel_vectors(machine.target, columns)
@@ -73,7 +73,7 @@ def candidates(machine: Machine, problem: Problem) -> list[Algorithm]:
     return [Algorithm(n, vectors) for n in sizes] + [Algorithm(sizes[0], n) for n in others]
 
 
-def _winograd_sizes(machine: Machine, problem: Problem) -> list[int]:
+def _winograd_sizes(machine: Machine, problem: ConvolutionProblem) -> list[int]:
     kernel, stride, _, dilation = problem.window
     channels, columns, _ = problem.sides
     if (
@@ -89,7 +89,7 @@ def _winograd_sizes(machine: Machine, problem: Problem) -> list[int]:
     return [side - kernel[-1] + 1 for side in SIDES if side > kernel[-1]]
 
 
-def _cost(machine: Machine, problem: Problem, outputs: int) -> float:
+def _cost(machine: Machine, problem: ConvolutionProblem, outputs: int) -> float:
     """For one group."""
     channels, columns, shape = problem.sides
     kernel = problem.window.kernel

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 from recaffe.backends.base import Compiler, Options
 from recaffe.backends.cpu import algorithms, precision, rules
-from recaffe.backends.cpu.algorithms import Algorithm, Problem
-from recaffe.backends.cpu.codegen.jit import Jit
-from recaffe.backends.cpu.codegen.target import Target
+from recaffe.backends.cpu.algorithms import Algorithm, ConvolutionProblem
 from recaffe.backends.cpu.executable import CpuExecutable
 from recaffe.backends.cpu.kernels.launch import Launch, Machine
 from recaffe.backends.cpu.lower import lower
 from recaffe.backends.cpu.quantize import quantize
 from recaffe.backends.cpu.select import select_kernels
-from recaffe.backends.cpu.team import Team
+from recaffe.backends.cpu.team import ThreadPool
 from recaffe.backends.cpu.trial import Trial, time_convolution
 from recaffe.backends.host import HostBackend
 from recaffe.backends.pipeline import Executable, PipelineCompiler
+from recaffe.codegen.jit import Jit
+from recaffe.codegen.target import Target
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.passes.precision import heads, narrow
 from recaffe.graph.tensor import Function, Node
@@ -30,7 +30,8 @@ class CpuBackend(HostBackend):
     def __init__(self, target: Target, threads: int) -> None:
         self.machine = Machine(target, threads)
         self.jit = Jit(target)
-        self.team = Team(self.jit, threads)
+        self.pool = ThreadPool(self.jit, threads)
+        self.most_callers = threads
 
     def compiler(self, options: Options) -> Compiler:
         return _CpuCompiler(self, options)
@@ -38,7 +39,8 @@ class CpuBackend(HostBackend):
 
 class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
     def __init__(self, backend: CpuBackend, options: Options) -> None:
-        self._cpu, self._machine = backend, backend.machine
+        threads = min(options.threads or backend.machine.threads, backend.machine.threads)
+        self._cpu, self._machine = backend, backend.machine._replace(threads=threads)
         self._precision = precision.usable(self._machine.target, options.precision)
         super().__init__(backend, options)
 
@@ -54,12 +56,12 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
             function, dtype = narrow(function, "bfloat16", spared), "bfloat16"
         return select_kernels(function, self._machine, dtype, self._choose)
 
-    def _choose(self, problem: Problem) -> Algorithm:
+    def _choose(self, problem: ConvolutionProblem) -> Algorithm:
         candidates = algorithms.candidates(self._machine, problem)
         return self.tuner.choose(str(problem), candidates, functools.partial(self._time, problem))
 
-    def _time(self, problem: Problem, algorithm: Algorithm) -> Trial:
-        compiler = _CpuCompiler(self._cpu, Options())
+    def _time(self, problem: ConvolutionProblem, algorithm: Algorithm) -> Trial:
+        compiler = _CpuCompiler(self._cpu, Options(threads=self.options.threads))
         return time_convolution(self._cpu, compiler, self._machine, problem, algorithm)
 
     def takes_epilogue(self, node: Node) -> bool:
@@ -69,4 +71,4 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
         return lower(self._machine, step)
 
     def link(self, steps: Sequence[Step], lowered: Sequence[Sequence[Launch]]) -> Executable:
-        return CpuExecutable(self._cpu.jit, self._cpu.team, steps, lowered)
+        return CpuExecutable(self._cpu.jit, self._cpu.pool, self._machine.threads, steps, lowered)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 import time
 from collections.abc import Sequence
@@ -10,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from recaffe.backends.base import Timing
-from recaffe.backends.cpu.codegen.jit import Jit
 from recaffe.backends.cpu.kernels.launch import Call, Launch
 from recaffe.backends.cpu.ops import Convolving
 from recaffe.backends.cpu.rules import core_of
-from recaffe.backends.cpu.team import Team
+from recaffe.backends.cpu.team import ThreadPool
 from recaffe.backends.pipeline import Executable
+from recaffe.codegen.jit import Jit
 from recaffe.graph.cost import flops
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import View
@@ -26,9 +27,14 @@ _TABLE = -1
 
 class CpuExecutable(Executable):
     def __init__(
-        self, jit: Jit, team: Team, steps: Sequence[Step], lowered: Sequence[Sequence[Launch]]
+        self,
+        jit: Jit,
+        pool: ThreadPool,
+        threads: int,
+        steps: Sequence[Step],
+        lowered: Sequence[Sequence[Launch]],
     ) -> None:
-        self._jit, self._team = jit, team
+        self._jit, self._pool, self._threads = jit, pool, threads
         self._steps, self._lowered = steps, lowered
         launches = [launch for group in lowered for launch in group]
         self._count = len(launches)
@@ -75,6 +81,12 @@ class CpuExecutable(Executable):
             self._slots.append(slot)
         return start * 8
 
+    def twin(self) -> CpuExecutable:
+        other = copy.copy(self)
+        other._table = self._table.copy()
+        other._address = other._table.ctypes.data
+        return other
+
     def bind(self, slots: Sequence[View]) -> None:
         bases = [view.memory.address + view.offset * view.item_size for view in slots]
         self._table[self._positions] = (
@@ -83,12 +95,12 @@ class CpuExecutable(Executable):
 
     def run(self, timings: list[Timing] | None) -> None:
         if timings is None:
-            self._team.run(self._address, self._count, self._scratch_bytes)
+            self._pool.run(self._address, self._count, self._scratch_bytes, self._threads)
             return
         address = self._address
         for step, launches in zip(self._steps, self._lowered, strict=True):
             started = time.perf_counter()
-            self._team.run(address, len(launches), self._scratch_bytes)
+            self._pool.run(address, len(launches), self._scratch_bytes, self._threads)
             seconds = time.perf_counter() - started
             address += 16 * len(launches)
             core, shapes = core_of(step.op), [view.shape for view in step.inputs]

@@ -8,15 +8,15 @@ from recaffe.backends.cpu import ops as cpu
 from recaffe.backends.cpu.kernels import direct, winograd, winograd_gradient
 from recaffe.backends.cpu.kernels.copy import copy_launch, map_launches, zero_launch
 from recaffe.backends.cpu.kernels.elementwise import random_launch
-from recaffe.backends.cpu.kernels.finish import Epilogue
+from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.indexing import indexing_launch
 from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch
 from recaffe.backends.cpu.kernels.packing import packing_launches
 from recaffe.backends.cpu.kernels.product import product_launches
 from recaffe.backends.cpu.kernels.reduction import reduce_launches
+from recaffe.backends.cpu.kernels.stencil import depthwise_gradient_launches, window_launch
 from recaffe.backends.cpu.kernels.tile import tile_of
 from recaffe.backends.cpu.kernels.transforms import Transform
-from recaffe.backends.cpu.kernels.window import depthwise_gradient_launches, window_launch
 from recaffe.graph import ops
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import View

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 
-from recaffe.backends.cpu.codegen.target import Target
+from recaffe.codegen.target import Target
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 from recaffe.backends.cpu import ops as cpu
-from recaffe.backends.cpu.algorithms import Algorithm, Problem
-from recaffe.backends.cpu.kernels import dots, winograd
+from recaffe.backends.cpu.algorithms import Algorithm, ConvolutionProblem
+from recaffe.backends.cpu.kernels import gemv, winograd
 from recaffe.backends.cpu.kernels.launch import Machine, round_up
 from recaffe.backends.cpu.kernels.packing import panels_shape, per_word
 from recaffe.graph import functions as fn
@@ -20,7 +20,7 @@ from recaffe.graph.tensor import Function, Node, Tensor
 _CONVOLUTIONS = (ops.Convolution, ops.ConvolutionDataGradient, ops.ConvolutionWeightGradient)
 # With fewer channels than this, runs go along the image's rows instead.
 FEW_CHANNELS = 5
-Chooser = Callable[[Problem], Algorithm]
+Chooser = Callable[[ConvolutionProblem], Algorithm]
 
 
 def select_kernels(function: Function, machine: Machine, dtype: str, choose: Chooser) -> Function:
@@ -55,15 +55,21 @@ def _covers_all(window: Window, x: Tensor, y: Tensor) -> bool:
     return {*y.shape[2:]} == {1} and window.kernel == x.shape[2:] and not any(window.pad)
 
 
-def _problem(node: Node, dtype: str, stable: bool) -> Problem:
+def _problem(node: Node, dtype: str, stable: bool) -> ConvolutionProblem:
     op, (first, second), (output,) = node.op, node.inputs, node.outputs
     assert isinstance(op, _CONVOLUTIONS)
     if isinstance(op, ops.Convolution):
-        problem = Problem("forward", first.shape, output.shape, op.window, op.groups, dtype, stable)
+        problem = ConvolutionProblem(
+            "forward", first.shape, output.shape, op.window, op.groups, dtype, stable
+        )
     elif isinstance(op, ops.ConvolutionDataGradient):
-        problem = Problem("data", output.shape, first.shape, op.window, op.groups, dtype, stable)
+        problem = ConvolutionProblem(
+            "data", output.shape, first.shape, op.window, op.groups, dtype, stable
+        )
     else:
-        problem = Problem("weights", first.shape, second.shape, op.window, op.groups, dtype, False)
+        problem = ConvolutionProblem(
+            "weights", first.shape, second.shape, op.window, op.groups, dtype, False
+        )
     if second.dtype == "int8":
         return problem._replace(dtype=first.dtype)
     channels = problem.sides[0]
@@ -74,7 +80,7 @@ def _problem(node: Node, dtype: str, stable: bool) -> Problem:
     return problem if fills_words else problem._replace(dtype="float32")
 
 
-def _is_planar(problem: Problem) -> bool:
+def _is_planar(problem: ConvolutionProblem) -> bool:
     is_few = problem.sides[0] < FEW_CHANNELS and problem.window.dilation[-1] == 1
     return is_few and problem.direction != "data" and "int8" not in problem.dtype
 
@@ -83,7 +89,7 @@ def _product(node: Node, machine: Machine, dtype: str, choose: Chooser) -> Tenso
     """With stable weights: a convolution of one tap, or for a few rows only narrower weights."""
     (a, b), (output,) = node.inputs, node.outputs
     (rows, depth), columns = a.shape, b.shape[1]
-    if rows <= dots.MOST_ROWS:
+    if rows <= gemv.MOST_ROWS:
         if dtype == b.dtype == "float32":
             return None
         narrow = b.dtype if b.dtype == "int8" else dtype
@@ -92,12 +98,14 @@ def _product(node: Node, machine: Machine, dtype: str, choose: Chooser) -> Tenso
         return None
     dtype = a.dtype if b.dtype == "int8" else dtype
     window = Window((1,), (1,), (0,), (1,))
-    problem = Problem("forward", (rows, depth, 1), (rows, columns, 1), window, 1, dtype, True)
+    problem = ConvolutionProblem(
+        "forward", (rows, depth, 1), (rows, columns, 1), window, 1, dtype, True
+    )
     x, weights = a.reshape(problem.x), b.transpose().reshape((columns, depth, 1))
     return convolve(machine, problem, choose(problem), x, weights, "float32").reshape(output.shape)
 
 
-def _depthwise(node: Node, problem: Problem) -> Tensor:
+def _depthwise(node: Node, problem: ConvolutionProblem) -> Tensor:
     (first, second), (output,) = node.inputs, node.outputs
     shape = (math.prod(problem.window.kernel), problem.groups)
     common = problem.window, problem.groups, problem.flops
@@ -111,7 +119,7 @@ def _depthwise(node: Node, problem: Problem) -> Tensor:
 
 def convolve(
     machine: Machine,
-    problem: Problem,
+    problem: ConvolutionProblem,
     algorithm: Algorithm,
     first: Tensor,
     second: Tensor,
@@ -172,7 +180,7 @@ def convolve(
 
 
 def _weight_gradient(
-    machine: Machine, problem: Problem, algorithm: Algorithm, x: Tensor, y: Tensor
+    machine: Machine, problem: ConvolutionProblem, algorithm: Algorithm, x: Tensor, y: Tensor
 ) -> Tensor:
     window, groups, (channels, columns, _) = problem.window, problem.groups, problem.sides
     shape, taps = (y.shape[1], channels, *window.kernel), math.prod(window.kernel)
@@ -190,7 +198,7 @@ def _weight_gradient(
     )
 
 
-def _reach(problem: Problem) -> Shape:
+def _reach(problem: ConvolutionProblem) -> Shape:
     """The size of padded input that the windows cover."""
     axes = zip(problem.y[2:], *problem.window, strict=True)
     return tuple((size - 1) * s + (n - 1) * d + 1 for size, n, s, _, d in axes)

@@ -1,102 +1,154 @@
-"""The threads that run kernels: Python's own, so that there is no runtime library to find.
+"""The threads that run kernels, and their division among callers that run at the same time.
 
-A worker spins in native code, without the GIL, while work keeps coming, and then sleeps on a lock.
+They are Python's own threads, so there is no runtime library to find. A worker spins in native
+code, without the GIL, while work keeps coming, and then sleeps on a lock.
 """
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import math
 import os
 import sys
 import threading
-from collections import deque
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from recaffe.backends.cpu.codegen.jit import Jit, Kernel
 from recaffe.backends.cpu.kernels import scheduling
 from recaffe.backends.host import HostMemory
-from recaffe.errors import DeviceError
+from recaffe.codegen.jit import Jit, Kernel
 
 _Entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
-def thread_count() -> int:
-    """RECAFFE_THREADS, or else every core that this process may use."""
-    if asked := os.environ.get("RECAFFE_THREADS"):
-        if not asked.isdecimal() or not 0 < int(asked) <= 1024:
-            raise DeviceError(f"RECAFFE_THREADS is {asked!r}; it must be a number from 1 to 1024")
-        return int(asked)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    # A container sees every core of its host, but is throttled beyond its quota.
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
+class _Worker:
+    """One thread of the pool. `words` tell its native loop which team to serve."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.address, self.words = _shared_words(scheduling.SPACING)
+        self.team: _Team | None = None
+        self.is_started = False
+        self.alarm = threading.Lock()
+        self.alarm.acquire()
+
+    def serve(self, team: _Team | None, place: int = 0) -> None:
+        self.team = team
+        self.words[scheduling.PLACE] = place
+        self.words[scheduling.TEAM] = team.address if team else 0
 
 
-class Team:
-    def __init__(self, jit: Jit, threads: int) -> None:
-        self._jit, self._threads = jit, threads
+class _Team:
+    """One caller, and the words through which it deals tasks to the workers that serve it."""
+
+    def __init__(self, cores: int) -> None:
+        self.address, self.words = _shared_words(scheduling.RANGES + cores * scheduling.SPACING)
+        self.words[scheduling.THREADS] = 1
+        self.words[scheduling.YIELD] = _yield_address()
+        self.most_threads = self._cores = cores
+        self._scratch_bytes = -1
+
+    def reserve_scratch(self, size: int) -> None:
+        """Any worker may join, so each has a part. A part costs nothing until it is touched."""
+        if size > self._scratch_bytes:
+            self._scratch_bytes = size + -size % 4096
+            self._scratch = HostMemory(self._scratch_bytes * self._cores)
+            self.words[scheduling.SCRATCH] = self._scratch.address
+            self.words[scheduling.SCRATCH_BYTES] = self._scratch_bytes
+
+
+class ThreadPool:
+    """Keeps `cores` threads busy, callers included.
+
+    A caller alone gets every worker. Whenever another starts, the workers are dealt out again,
+    even in mid-run. A plan's tasks are fixed, so the size of its team changes no bit.
+    """
+
+    def __init__(self, jit: Jit, cores: int) -> None:
+        self._jit, self._cores = jit, cores
         self._lead = _Entry(jit.load(Kernel(scheduling.lead)).address)
         self._begin()
-        if hasattr(os, "register_at_fork") and threads > 1:
+        if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._begin)
 
     def _begin(self) -> None:
-        self._memory = HostMemory((scheduling.RANGES + self._threads * scheduling.SPACING) * 8)
-        self._words = self._memory.bytes[: self._memory.nbytes].view(np.int64)
-        self._words[scheduling.THREADS] = self._threads
-        self._words[scheduling.YIELD] = _yield_address()
-        self._scratch_bytes = -1
-        self._in_use = threading.Lock()
-        self._sleepers: deque[threading.Lock] = deque()
-        self._has_workers = self._threads == 1
+        self._lock = threading.Lock()
+        self._workers = [_Worker(number) for number in range(1, self._cores)]
+        self._asleep = set(self._workers)
+        self._running: list[_Team] = []
+        self._idle: list[_Team] = []
+        self._dealt: list[tuple[_Team, int]] = []
 
-    def run(self, launches: int, count: int, scratch_bytes: int) -> None:
-        """`launches` is the address of a table that `scheduling.lead` reads."""
-        if not self._in_use.acquire(blocking=False):
-            # Another net has the workers. The same tasks on one thread give the same bits.
-            Team(self._jit, 1).run(launches, count, scratch_bytes)
-            return
+    def run(self, launches: int, count: int, scratch_bytes: int, most_threads: int) -> None:
+        """Run a table of launches, at the address that `scheduling.lead` is to read."""
+        team = None
         try:
-            if scratch_bytes > self._scratch_bytes:
-                self._scratch_bytes = scratch_bytes + -scratch_bytes % 4096
-                self._scratch = HostMemory(self._scratch_bytes * self._threads)
-                self._words[scheduling.SCRATCH] = self._scratch.address
-                self._words[scheduling.SCRATCH_BYTES] = self._scratch_bytes
-            if not self._has_workers:
-                self._start_workers()
-            # From here on no worker leaves, so none can fall asleep unseen for long.
-            self._words[scheduling.RUNNING] = 1
-            while self._sleepers:
-                self._sleepers.pop().release()
-            self._lead(0, self._memory.address, launches, count)
+            with self._lock:
+                team = self._idle.pop() if self._idle else _Team(self._cores)
+                self._running.append(team)
+                team.most_threads = most_threads
+                team.reserve_scratch(scratch_bytes)
+                team.words[scheduling.RUNNING] = 1
+                self._deal_workers()
+                if self._asleep:
+                    self._wake_workers()
+            self._lead(0, team.address, launches, count)
         finally:
-            self._words[scheduling.RUNNING] = 0
-            self._in_use.release()
+            with self._lock:
+                if team in self._running:
+                    team.words[scheduling.RUNNING] = 0
+                    self._running.remove(team)
+                    self._idle.append(team)
 
-    def _start_workers(self) -> None:
-        follow = _Entry(self._jit.load(Kernel(scheduling.follow)).address)
-        memory, words, sleepers = self._memory, self._words, self._sleepers
-        # They may be spinning on it while the interpreter shuts down.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    def team_sizes(self) -> list[int]:
+        """How many threads each running caller has, itself included."""
+        with self._lock:
+            return [int(team.words[scheduling.THREADS]) for team in self._running]
 
-        def work(thread: int) -> None:
-            alarm = threading.Lock()
-            alarm.acquire()
-            while True:
-                follow(0, memory.address, thread, 0)
-                if not words[scheduling.RUNNING]:
-                    sleepers.append(alarm)
-                    alarm.acquire()
+    def _deal_workers(self) -> None:
+        """Share the cores that no caller occupies evenly, up to what each team can use."""
+        wanted = [(team, team.most_threads) for team in self._running]
+        if wanted == self._dealt:
+            return
+        spare, given = max(self._cores - len(wanted), 0), 0
+        for index, (team, most) in enumerate(sorted(wanted, key=lambda pair: pair[1])):
+            share = min(most - 1, (spare - given) // (len(wanted) - index))
+            team.words[scheduling.THREADS] = 1 + share
+            for place, worker in enumerate(self._workers[given : given + share], 1):
+                worker.serve(team, place)
+            given += share
+        for worker in self._workers[given:]:
+            if worker.team:
+                worker.serve(None)
+        self._dealt = wanted
 
-        self._has_workers = True
-        for thread in range(1, self._threads):
-            threading.Thread(target=work, args=(thread,), name="recaffe", daemon=True).start()
+    def _wake_workers(self) -> None:
+        for worker in [worker for worker in self._asleep if worker.team]:
+            self._asleep.remove(worker)
+            if worker.is_started:
+                worker.alarm.release()
+                continue
+            follow = _Entry(self._jit.load(Kernel(scheduling.follow)).address)
+            worker.is_started = True
+            threading.Thread(None, self._work, "recaffe", (worker, follow), daemon=True).start()
+
+    def _work(self, worker: _Worker, follow: Callable[..., None]) -> None:
+        while True:
+            follow(0, worker.address, worker.number, 0)
+            with self._lock:
+                if worker.team in self._running:
+                    continue
+                self._asleep.add(worker)
+            worker.alarm.acquire()
+
+
+def _shared_words(count: int) -> tuple[int, NDArray[np.int64]]:
+    """Memory that native loops poll, and its address."""
+    memory = HostMemory(count * 8)
+    # Workers may be spinning on it while the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    return memory.address, memory.bytes[: memory.nbytes].view(np.int64)
 
 
 def _yield_address() -> int:

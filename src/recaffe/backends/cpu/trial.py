@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.backends.base import Compiler
-from recaffe.backends.cpu.algorithms import Algorithm, Problem
+from recaffe.backends.cpu.algorithms import Algorithm, ConvolutionProblem
 from recaffe.backends.cpu.kernels.launch import Machine
 from recaffe.backends.cpu.select import convolve
 from recaffe.backends.host import HostBackend, as_array
@@ -26,7 +26,7 @@ def time_convolution(
     backend: HostBackend,
     compiler: Compiler,
     machine: Machine,
-    problem: Problem,
+    problem: ConvolutionProblem,
     algorithm: Algorithm,
 ) -> Trial:
     """The least time and the result, on inputs that are always the same."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from recaffe.backends.cuda import cublas, cudnn, own_ops
-from recaffe.backends.cuda.epilogues import Finish, as_finish
+from recaffe.backends.cuda.epilogues import LibraryEpilogue, as_library_epilogue
 from recaffe.backends.cuda.launch import Call, Launch, Unsupported, without_place
 from recaffe.backends.cuda.trials import FAILED, Result, Trials
 from recaffe.backends.gpu.kernel import Target
@@ -92,7 +92,7 @@ class Libraries:
         launches = self._call(step, rank)
         # Some kernels turn NaN into 0 in their ReLU, which would hide that a net has diverged.
         # Nothing says which, so each is tried.
-        if (finish := as_finish(unfuse(step)[2])) and finish.relu:
+        if (fused := as_library_epilogue(unfuse(step)[2])) and fused.relu:
             key = f"{_describe(step)} {self._tensor_cores} {rank}"
             if not self._trials.keeps_nan(key, step, functools.partial(self._call, rank=rank)):
                 raise Unsupported
@@ -100,47 +100,52 @@ class Libraries:
 
     def _call(self, step: Step, rank: int) -> list[Launch]:
         op, (first, second), epilogue = unfuse(step)
-        if (finish := as_finish(epilogue)) is None:
+        if (fused := as_library_epilogue(epilogue)) is None:
             raise Unsupported
         output, casts = epilogue.outputs[0], []
-        if finish.bias and finish.bias.dtype != output.dtype:
-            bias = step.new_scratch(finish.bias.shape, output.dtype)
-            casts.append(map_launch(self._target, COPY, [finish.bias], [bias]))
-            finish = finish._replace(bias=bias)
+        if fused.bias and fused.bias.dtype != output.dtype:
+            bias = step.new_scratch(fused.bias.shape, output.dtype)
+            casts.append(map_launch(self._target, COPY, [fused.bias], [bias]))
+            fused = fused._replace(bias=bias)
         if isinstance(op, own_ops.LibraryConvolution):
-            return [*casts, self._convolution(step, op, (first, second, output), finish, rank)]
-        return [*casts, self._product(step, op, (first, second, output), finish, rank)]
+            return [*casts, self._convolution(step, op, (first, second, output), fused, rank)]
+        return [*casts, self._product(step, op, (first, second, output), fused, rank)]
 
     def _convolution(
         self,
         step: Step,
         op: own_ops.LibraryConvolution,
         views: tuple[View, View, View],
-        finish: Finish,
+        fused: LibraryEpilogue,
         rank: int,
     ) -> Call:
-        (first, _, output), (residual, bias, relu) = views, finish
+        (first, _, output), (residual, bias, relu) = views, fused
         order = library_order(op, len(output.shape))
         if output.dtype != first.dtype or not all(
             v.is_dense(order) for v in (output, residual or output)
         ):
             raise Unsupported
         # Only this form has kernels of its own.
-        if finish != Finish() and not (bias and isinstance(op.core, ops.Convolution)):
+        if fused != LibraryEpilogue() and not (bias and isinstance(op.core, ops.Convolution)):
             raise Unsupported
         bias = bias and bias.reshape((1, bias.size, *[1] * (len(order) - 2)))
-        problem = cudnn.Problem(op.core, *views, residual, bias, relu)
+        problem = cudnn.FusedConvolution(op.core, *views, residual, bias, relu)
         return self._runtime.cudnn.launch(step, problem, self._tensor_cores, rank)
 
     def _product(
-        self, step: Step, op: ops.Op, views: tuple[View, View, View], finish: Finish, rank: int
+        self,
+        step: Step,
+        op: ops.Op,
+        views: tuple[View, View, View],
+        fused: LibraryEpilogue,
+        rank: int,
     ) -> Call:
-        (a, b, output), (residual, bias, relu) = views, finish
+        (a, b, output), (residual, bias, relu) = views, fused
         groups = b.shape[0] if isinstance(op, own_ops.Pointwise) else 0
         if output.dtype not in (a.dtype, "float32") or (bias and groups > 1):
             raise Unsupported
         a, output = matrices(a, groups), matrices(output, groups)
-        problem = cublas.Problem(
+        problem = cublas.FusedMatmul(
             a, matrices(b, 0), output, residual and matrices(residual, groups), bias, relu
         )
         return self._runtime.cublas.launch(step, problem, self._tensor_cores, rank)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from recaffe.backends.base import Options, Program
 from recaffe.backends.cuda import own_ops
 from recaffe.backends.cuda.calls import Heavy, Libraries, library_order, matrices
 from recaffe.backends.cuda.cublas import leading_stride
+from recaffe.backends.cuda.device import PRECISIONS, CudaDevice
 from recaffe.backends.cuda.executable import CudaExecutable, Work
 from recaffe.backends.cuda.launch import Launch, Unsupported
 from recaffe.backends.cuda.order import delay_reuse
@@ -32,22 +32,12 @@ from recaffe.graph.scalar import COPY
 from recaffe.graph.tensor import Function, Node
 from recaffe.graph.views import Order, View, channels_last, plain_order
 
-if TYPE_CHECKING:
-    from recaffe.backends.cuda.backend import CudaBackend
-
-# Each precision's type for operands, and the compute capability that it needs.
-PRECISIONS = {
-    "float32": ("float32", 0),
-    "tf32": ("float32", 80),
-    "fp16": ("float16", 0),
-    "bf16": ("bfloat16", 80),
-}
 # The part of the device's memory that a net may spend on letting its steps overlap.
 _SPARE_SHARE, _MOST_SPARE_BYTES = 32, 512 << 20
 
 
 class CudaCompiler(PipelineCompiler[Work]):
-    def __init__(self, backend: CudaBackend, options: Options) -> None:
+    def __init__(self, backend: CudaDevice, options: Options) -> None:
         self._cuda, self._runtime = backend, backend.runtime
         if options.precision not in backend.precisions:
             raise DeviceError(

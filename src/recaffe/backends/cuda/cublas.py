@@ -72,7 +72,7 @@ class _Algorithm(ctypes.Structure):
     )
 
 
-class Problem(NamedTuple):
+class FusedMatmul(NamedTuple):
     """output = relu(a b + residual + bias), of which the last three are optional.
 
     The matrices are (batch, rows, columns). `output` and `residual` have contiguous rows, and the
@@ -142,7 +142,7 @@ def _line_alignment(view: View) -> int:
 
 
 class _Plan:
-    def __init__(self, handle: int, problem: Problem, tensor_cores: bool) -> None:
+    def __init__(self, handle: int, problem: FusedMatmul, tensor_cores: bool) -> None:
         views = problem.b, problem.a, problem.residual or problem.output, problem.output
         self.layouts, transposed = zip(*map(_layout, views), strict=True)
         if any(transposed[2:]):
@@ -160,16 +160,18 @@ class _Plan:
         epilogue = epilogue or Value.CUBLASLT_EPILOGUE_DEFAULT
         operation.set(Value.CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)
 
-        wishes = _Object("MatmulPreference")
-        wishes.set(Value.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, _MOST_WORKSPACE, ctypes.c_uint64)
+        preference = _Object("MatmulPreference")
+        preference.set(
+            Value.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, _MOST_WORKSPACE, ctypes.c_uint64
+        )
         # Partial sums stay in float32, and are added in a fixed order.
         scheme = Value.CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
-        wishes.set(Value.CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme)
+        preference.set(Value.CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme)
         for letter, view in zip("ABCD", views, strict=True):
             attribute = Value[f"CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_{letter}_BYTES"]
-            wishes.set(attribute, _line_alignment(view))
+            preference.set(attribute, _line_alignment(view))
         found, count = (_Algorithm * _MOST_ALGORITHMS)(), ctypes.c_int()
-        given = [each.pointer for each in (operation, *self.layouts, wishes)]
+        given = [each.pointer for each in (operation, *self.layouts, preference)]
         try:
             results = len(found), found, ctypes.byref(count)
             library().call("MatmulAlgoGetHeuristic", handle, *given, *results)
@@ -186,7 +188,7 @@ class Cublas:
         self.handle = library().create("Create")
         self._plans: dict[object, _Plan] = {}
 
-    def launch(self, step: Step, problem: Problem, tensor_cores: bool, rank: int) -> Call:
+    def launch(self, step: Step, problem: FusedMatmul, tensor_cores: bool, rank: int) -> Call:
         """The algorithm at place `rank` in the order that cuBLAS's heuristics recommend."""
         key = (*[without_place(x) if isinstance(x, View) else x for x in problem], tensor_cores)
         if key not in self._plans:
@@ -202,7 +204,7 @@ class Cublas:
         self,
         plan: _Plan,
         algorithm: _Algorithm,
-        problem: Problem,
+        problem: FusedMatmul,
         workspace: View,
         address: Addresses,
         stream: int,

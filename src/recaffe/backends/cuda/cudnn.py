@@ -35,7 +35,7 @@ _MOST_NOTES = 16
 _MOST_WORKSPACE = 1 << 30
 
 
-class Problem(NamedTuple):
+class FusedConvolution(NamedTuple):
     """output = relu(op(first, second) + residual + bias), of which the last three are optional."""
 
     op: AnyConvolution
@@ -63,11 +63,11 @@ class Cudnn:
         self.handle = library().create("Create")
         self._plans: dict[object, tuple[list[Plan], Iterator[Plan]]] = {}
 
-    def launch(self, step: Step, problem: Problem, tensor_cores: bool, rank: int) -> Call:
+    def launch(self, step: Step, problem: FusedConvolution, tensor_cores: bool, rank: int) -> Call:
         """The plan at place `rank` in the order that cuDNN's heuristics recommend."""
         key = (*[without_place(x) if isinstance(x, View) else x for x in problem], tensor_cores)
         if key not in self._plans:
-            self._plans[key] = [], self._search(Problem(*key[:-1]), tensor_cores)  # type: ignore[arg-type]
+            self._plans[key] = [], self._search(FusedConvolution(*key[:-1]), tensor_cores)  # type: ignore[arg-type]
         found, more = self._plans[key]
         found += itertools.islice(more, max(0, rank + 1 - len(found)))
         if rank >= len(found):
@@ -77,7 +77,12 @@ class Cudnn:
         return Call(f"cuDNN engine {found[rank].engine}", start)
 
     def _start(
-        self, plan: Plan, problem: Problem, workspace: View, address: Addresses, stream: int
+        self,
+        plan: Plan,
+        problem: FusedConvolution,
+        workspace: View,
+        address: Addresses,
+        stream: int,
     ) -> None:
         pack = Descriptor(
             "VARIANT_PACK",
@@ -88,7 +93,7 @@ class Cudnn:
         library().call("SetStream", self.handle, stream)
         library().call("BackendExecute", self.handle, plan.descriptor.pointer, pack.pointer)
 
-    def _search(self, problem: Problem, tensor_cores: bool) -> Iterator[Plan]:
+    def _search(self, problem: FusedConvolution, tensor_cores: bool) -> Iterator[Plan]:
         refused = _INEXACT if tensor_cores else _INEXACT | {Value.NUMERICAL_NOTE_TENSOR_CORE}
         for configuration in self._configurations(problem):
             (engine,) = configuration.descriptors("engine", "ENGINE")
@@ -106,7 +111,7 @@ class Cudnn:
             if size <= _MOST_WORKSPACE:
                 yield Plan(plan, engine.numbers("global_index")[0], size)
 
-    def _configurations(self, problem: Problem) -> Iterator[Descriptor]:
+    def _configurations(self, problem: FusedConvolution) -> Iterator[Descriptor]:
         try:
             graph = Descriptor("OPERATIONGRAPH", ops=operations(problem), handle=self.handle)
             heuristics = Descriptor("ENGINEHEUR", operation_graph=graph, mode=Value.HEUR_MODE_A)
@@ -115,7 +120,7 @@ class Cudnn:
             return
 
 
-def operations(problem: Problem) -> list[Descriptor]:
+def operations(problem: FusedConvolution) -> list[Descriptor]:
     """The nodes of the problem's operation graph."""
     kind, names = _OPERATIONS[type(problem.op)]
     tensors = {n: _tensor(n, view) for n, view in problem.views.items()}

@@ -9,7 +9,7 @@ from recaffe.graph.tensor import with_rank
 from recaffe.graph.views import View
 
 
-class Finish(NamedTuple):
+class LibraryEpilogue(NamedTuple):
     """relu(result + residual + bias). The bias is a vector along axis 1."""
 
     residual: View | None = None
@@ -17,7 +17,7 @@ class Finish(NamedTuple):
     relu: bool = False
 
 
-def as_finish(epilogue: Epilogue) -> Finish | None:
+def as_library_epilogue(epilogue: Epilogue) -> LibraryEpilogue | None:
     (instructions, results), operands, (output, *others) = epilogue
     if others:
         return None
@@ -39,4 +39,4 @@ def as_finish(epilogue: Epilogue) -> Finish | None:
             residual = view
         else:
             return None
-    return Finish(residual, bias, relu) if terms.count(0) == 1 else None
+    return LibraryEpilogue(residual, bias, relu) if terms.count(0) == 1 else None

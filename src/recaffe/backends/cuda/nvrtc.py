@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cupy.cuda import nvrtc
 
-from recaffe.backends import cache
+from recaffe import cache
 from recaffe.backends.cuda.libraries import find
 from recaffe.errors import DeviceError
 

@@ -42,7 +42,7 @@ EACH(r, {width // run}) {{
     load{run}_{source.dtype}({kernel.pointer(source)} + (inside ? sample + {offset} : 0), seen);
     EACH(l, {run}) value[r * {run} + l] = inside ? seen[l] : 0.0f;
 }}
-{walk.finish(epilogue)}"""
+{walk.apply_epilogue(epilogue)}"""
     return kernel.launch_over(body, output.size, width)
 
 
@@ -80,5 +80,5 @@ float value[{width}] = {{0}};
     load{width}_{source.dtype}({kernel.pointer(source)} + (inside ? {offset} : 0), seen);
     {walk.lanewise("if (inside) value[l] += seen[l];")}
 {"}" * len(loops)}
-{walk.finish(epilogue)}"""
+{walk.apply_epilogue(epilogue)}"""
     return kernel.launch_over(body, output.size, width)

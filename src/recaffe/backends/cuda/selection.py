@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from recaffe.backends.base import OutOfMemory
+from recaffe.backends.base import Compiler, OutOfMemory
 from recaffe.backends.cuda import own_ops
+from recaffe.backends.cuda.calls import Libraries
 from recaffe.backends.cuda.convolutions import Convolution, Method, Writer, methods
-from recaffe.backends.cuda.trials import FAILED, Result
+from recaffe.backends.cuda.trials import FAILED, Result, Trials
+from recaffe.backends.gpu.kernel import Target
+from recaffe.backends.tuning import Tuner
 from recaffe.graph import functions as fn
 from recaffe.graph import ops
 from recaffe.graph.passes.fold import stable_values
@@ -17,15 +20,26 @@ from recaffe.graph.passes.prune import rewrite
 from recaffe.graph.tensor import Function, Graph, Node, Tensor
 from recaffe.graph.views import View, channels_last, dense_strides
 
-if TYPE_CHECKING:
-    from recaffe.backends.cuda.compiler import CudaCompiler
+
+class Chooser(Protocol):
+    """What selection needs of the compiler that it selects for."""
+
+    dtype: str
+    tensor_cores: bool
+    target: Target
+    tuner: Tuner
+    trials: Trials
+    libraries: Libraries
+
+    def for_trial(self) -> Compiler: ...
+
 
 # For fewer multiplications than this, casting float32 operands costs more than it saves.
 _LEAST_WORTH_CASTING = 1 << 26
 
 
 class Selection:
-    def __init__(self, compiler: CudaCompiler, function: Function) -> None:
+    def __init__(self, compiler: Chooser, function: Function) -> None:
         self._compiler, self._function, self._dtype = compiler, function, compiler.dtype
         self._stable = stable_values(function) if function.stable else set()
         self._permutes: dict[Tensor, Node] = {}

@@ -55,7 +55,7 @@ def from_tiles_launch(target: Target, op: FromTiles, tiles: View, epilogue: Epil
 const float results[] = {{{", ".join(results)}}};
 EACH(j, {len(results)}) {{
     const index_t {here};
-    if ({inside}) {walk.finish(epilogue, "results[j]")}
+    if ({inside}) {walk.apply_epilogue(epilogue, "results[j]")}
 }}""")
     return kernel.launch_over("\n".join(lines), math.prod(tiles.shape[1:]))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recaffe.backends.base import Program, Timing
+from recaffe.backends.base import Backend, Program, Timing
 from recaffe.backends.cuda.launch import Addresses, Launch, without_place
 from recaffe.backends.gpu.kernel import ceil_div
 from recaffe.graph.ops import Shape
@@ -18,7 +18,7 @@ from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import View
 
 if TYPE_CHECKING:
-    from recaffe.backends.cuda.backend import CudaBackend
+    from recaffe.backends.cuda.runtime import Runtime
 
 Result = tuple[float, NDArray[Any]]
 # What the tuner takes for a wrong answer.
@@ -31,7 +31,8 @@ _RUNS = 3
 
 
 class Trials:
-    def __init__(self, backend: CudaBackend) -> None:
+    def __init__(self, backend: Backend, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._backend = backend
         self._keeps_nan: dict[str, bool] = {}
 
@@ -48,7 +49,7 @@ class Trials:
         if key not in self._keeps_nan:
             trial = self.stand_in(step, self._nan)
             launches = lower(trial)
-            self._backend.runtime.start(launches, self._prepare(trial, launches))
+            self._runtime.start(launches, self._prepare(trial, launches))
             self._keeps_nan[key] = bool(np.isnan(self._sample(trial.outputs[0])).all())
         return self._keeps_nan[key]
 
@@ -63,7 +64,7 @@ class Trials:
     def of_launches(self, step: Step, launches: Sequence[Launch]) -> Result:
         """`step` is a stand-in."""
         address = self._prepare(step, launches)
-        seconds = self._backend.runtime.record_timed([launches] * _RUNS, address)()
+        seconds = self._runtime.record_timed([launches] * _RUNS, address)()
         return min(seconds), self._sample(step.outputs[0])
 
     @functools.cached_property
@@ -88,7 +89,7 @@ class Trials:
         return view._replace(memory=rows.memory)
 
     def _prepare(self, step: Step, launches: Sequence[Launch]) -> Addresses:
-        runtime = self._backend.runtime
+        runtime = self._runtime
         runtime.load(launches)
         scratch = {buffer: runtime.allocate(buffer.nbytes) for buffer in step.scratch}
 

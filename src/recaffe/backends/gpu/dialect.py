@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from importlib import resources
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
-if TYPE_CHECKING:
-    from recaffe.backends.gpu.kernel import Launch
+
+class _Compilable(Protocol):
+    @property
+    def source(self) -> str: ...
 
 
 @functools.cache
@@ -22,7 +24,7 @@ class Dialect(NamedTuple):
     pointer_parameter: str
     pointer_statement: str
 
-    def program(self, launches: Iterable[Launch]) -> str:
+    def program(self, launches: Iterable[_Compilable]) -> str:
         """A translation unit with the kernel of each launch, once."""
         headers = [source_file(__package__, name) for name in (self.header, "common.h")]
         return "\n".join([*headers, *dict.fromkeys(launch.source for launch in launches)])

@@ -22,7 +22,8 @@ def gather_launch(
     walk = _over_outputs(target, "gather", inputs, epilogue)
     loads, offset, _ = _look_up(walk, table, op.axes, indices)
     fetch = f"load1_{table.dtype}({walk.kernel.pointer(table)} + {offset}, value + l);"
-    body = f"{loads}\nfloat value[{walk.width}];\n{walk.lanewise(fetch)}\n{walk.finish(epilogue)}"
+    stores = walk.apply_epilogue(epilogue)
+    body = f"{loads}\nfloat value[{walk.width}];\n{walk.lanewise(fetch)}\n{stores}"
     return walk.kernel.launch_over(body, epilogue.outputs[0].size, walk.width)
 
 
@@ -36,7 +37,8 @@ def random_launch(target: Target, op: ops.Random, key: View, epilogue: Epilogue)
         steps.append(f"bits += (uint){addend}; bits = (bits ^ bits >> 16) * {first}u;")
         steps.append(f"bits = (bits ^ bits >> 15) * {second}u; bits ^= bits >> 16;")
     steps.append("value[l] = (float)(bits >> 8) * (1.0f / 16777216.0f);")
-    body = f"float value[{walk.width}];\n{walk.lanewise(' '.join(steps))}\n{walk.finish(epilogue)}"
+    stores = walk.apply_epilogue(epilogue)
+    body = f"float value[{walk.width}];\n{walk.lanewise(' '.join(steps))}\n{stores}"
     return kernel.launch_over(body, epilogue.outputs[0].size, walk.width)
 
 

@@ -69,6 +69,6 @@ def pool_launch(
     elif isinstance(op, ops.MaxPoolGradient):
         take = f"if (inside && seen1[l] == (float){number}) value[l] += seen0[l];"
     lines += [f"float value[{width}], tap[{width}];", walk.lanewise(start), *loops, *visit]
-    lines += [walk.lanewise(take), "}" * rank, walk.finish(epilogue)]
+    lines += [walk.lanewise(take), "}" * rank, walk.apply_epilogue(epilogue)]
     lines += [walk.store(view, "tap") for view in taps]
     return kernel.launch_over("\n".join(lines), output.size, width)

@@ -144,7 +144,7 @@ class Walk:
         lines += [self.store(view, f"y{n}") for n, view in enumerate(outputs)]
         return "{\n" + "\n".join(lines) + "\n}"
 
-    def finish(self, epilogue: Epilogue, value: str = "value[l]") -> str:
+    def apply_epilogue(self, epilogue: Epilogue, value: str = "value[l]") -> str:
         """A block that applies the epilogue to `value`, and stores the results."""
         return self.map(epilogue.expression, [value, *epilogue.operands], epilogue.outputs)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from recaffe.backends import cuda
 from recaffe.backends.base import Backend
 from recaffe.errors import DeviceError
 
@@ -19,8 +18,8 @@ def device_indices() -> range:
     return range(len(discovery.devices()))
 
 
-def gpu_indices() -> list[int]:
-    """The GPUs that CUDA does not offer, so that no card has two of Caffe's numbers."""
+def gpu_indices(*, with_nvidia: bool = True) -> list[int]:
+    """The devices that are GPUs."""
     if not device_indices():
         return []
     from recaffe.backends.opencl import discovery, hardware
@@ -28,8 +27,7 @@ def gpu_indices() -> list[int]:
     return [
         index
         for index, device in enumerate(discovery.devices())
-        if discovery.is_gpu(device)
-        and not (device.vendor_id == hardware.NVIDIA and cuda.gpu_indices())
+        if discovery.is_gpu(device) and (with_nvidia or device.vendor_id != hardware.NVIDIA)
     ]
 
 

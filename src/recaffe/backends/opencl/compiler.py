@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from recaffe.backends.base import Options, Program
 from recaffe.backends.gpu import render
@@ -13,15 +12,16 @@ from recaffe.backends.gpu.maps import map_launch
 from recaffe.backends.gpu.overflow import Overflow
 from recaffe.backends.gpu.walk import unfuse
 from recaffe.backends.opencl import plans
+from recaffe.backends.opencl.device import OpenClDevice
 from recaffe.backends.opencl.executable import Lowered, OpenClExecutable
 from recaffe.backends.opencl.hardware import Engine
 from recaffe.backends.opencl.kernels import convolution, depthwise, winograd
 from recaffe.backends.opencl.kernels.gemm import Axes, Matrix, Multiplier
 from recaffe.backends.opencl.selection import (
     Convolving,
+    HeavyOp,
     Pack,
     Planned,
-    Problem,
     WinogradWeights,
     select,
 )
@@ -35,16 +35,13 @@ from recaffe.graph.scalar import COPY
 from recaffe.graph.tensor import Function, Node
 from recaffe.graph.views import Order, View, channels_last
 
-if TYPE_CHECKING:
-    from recaffe.backends.opencl.backend import OpenClBackend
-
 
 class OpenClCompiler(PipelineCompiler[Lowered]):
     """Images lie channels-last."""
 
-    backend: OpenClBackend
+    backend: OpenClDevice
 
-    def __init__(self, backend: OpenClBackend, options: Options) -> None:
+    def __init__(self, backend: OpenClDevice, options: Options) -> None:
         if options.precision not in ("float32", "fp16"):
             raise DeviceError(
                 f"{backend.name} computes in float32 or fp16, not {options.precision}"
@@ -65,7 +62,7 @@ class OpenClCompiler(PipelineCompiler[Lowered]):
             function = narrow(function, "float16")
         return select(function, self.engine, self.choose)
 
-    def choose(self, problem: Problem) -> plans.Plan:
+    def choose(self, problem: HeavyOp) -> plans.Plan:
         ranked = plans.ranked(self.backend.hardware, self.engine, problem.products(self.engine))
         if 0 in problem.output or 0 in problem.shapes[0]:
             return ranked[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyopencl as cl
@@ -14,13 +14,23 @@ from recaffe.backends.base import Timing
 from recaffe.backends.gpu.kernel import ALIGNMENT, Launch
 from recaffe.backends.gpu.overflow import Overflow
 from recaffe.backends.opencl.failures import explained
+from recaffe.backends.opencl.programs import Programs
 from recaffe.backends.pipeline import Executable
 from recaffe.graph.passes.layout import Buffer
 from recaffe.graph.tensor import Origin
 from recaffe.graph.views import View
 
-if TYPE_CHECKING:
-    from recaffe.backends.opencl.backend import OpenClBackend
+
+class Queues(Protocol):
+    """What running needs of a device."""
+
+    name: str
+    queue: cl.CommandQueue
+    programs: Programs
+    unchecked: set[Overflow]
+
+    @property
+    def timed_queue(self) -> cl.CommandQueue: ...
 
 
 class Lowered(NamedTuple):
@@ -34,7 +44,7 @@ class Lowered(NamedTuple):
 
 class OpenClExecutable(Executable):
     def __init__(
-        self, backend: OpenClBackend, steps: Sequence[Lowered], overflow: Overflow | None = None
+        self, backend: Queues, steps: Sequence[Lowered], overflow: Overflow | None = None
     ) -> None:
         self._backend, self._steps, self._overflow = backend, steps, overflow
         self._launches = [launch for step in steps for launch in step.launches]

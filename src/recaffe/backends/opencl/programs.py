@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import pyopencl as cl
 
-from recaffe.backends import cache
+from recaffe import cache
 from recaffe.backends.gpu.dialect import OPENCL
 from recaffe.backends.gpu.kernel import Launch
 from recaffe.errors import DeviceError

@@ -55,7 +55,7 @@ class WinogradWeights(ops.Op):
     flipped: bool
 
 
-class Problem(NamedTuple):
+class HeavyOp(NamedTuple):
     """All that a heavy op's speed depends on."""
 
     op: Heavy
@@ -94,7 +94,7 @@ class Problem(NamedTuple):
         return tuple(found)
 
 
-def planned(problem: Problem, plan: Plan, inputs: Sequence[Tensor], engine: Engine) -> Tensor:
+def planned(problem: HeavyOp, plan: Plan, inputs: Sequence[Tensor], engine: Engine) -> Tensor:
     """The op's result by this plan, with its weights prepared for it."""
     op, (x, weights) = problem.op, inputs
     graph, is_narrow = x.graph, engine != "float" or problem.output_dtype == "float16"
@@ -112,7 +112,7 @@ def planned(problem: Problem, plan: Plan, inputs: Sequence[Tensor], engine: Engi
     return graph.apply(Planned(op, plan, work), [x, weights], problem.output, problem.output_dtype)
 
 
-def select(function: Function, engine: Engine, choose: Callable[[Problem], Plan]) -> Function:
+def select(function: Function, engine: Engine, choose: Callable[[HeavyOp], Plan]) -> Function:
     function = rewrite(function, _reshaped)
     stable = stable_values(function)
     transposed = {node.outputs[0] for node in function.nodes if isinstance(node.op, ops.Permute)}
@@ -127,7 +127,7 @@ def select(function: Function, engine: Engine, choose: Callable[[Problem], Plan]
                 b = a.graph.apply(Pack((*range(1, b.ndim), 0)), [b], b.shape)
             work = flops(op, [a.shape, b.shape], output.shape)
             return a.graph.apply(Planned(op, None, work), [a, b], output.shape, output.dtype)
-        problem = Problem(
+        problem = HeavyOp(
             op,
             (a.shape, b.shape),
             (a.dtype, b.dtype),

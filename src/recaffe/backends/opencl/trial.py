@@ -5,20 +5,31 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.backends.base import Program, Timing
+from recaffe.backends.opencl.device import OpenClDevice
+from recaffe.backends.opencl.hardware import Engine
 from recaffe.backends.opencl.plans import Plan
-from recaffe.backends.opencl.selection import Problem, planned
+from recaffe.backends.opencl.selection import HeavyOp, planned
+from recaffe.backends.pipeline import Arena
 from recaffe.graph import ops
 from recaffe.graph.tensor import Function, Graph, Origin
 from recaffe.graph.views import View, channels_last, dense_strides
 
-if TYPE_CHECKING:
-    from recaffe.backends.opencl.compiler import OpenClCompiler
+
+class TrialCompiler(Protocol):
+    """What a trial needs of a compiler of its own."""
+
+    backend: OpenClDevice
+    arena: Arena
+    engine: Engine
+
+    def compile(self, function: Function, inputs: Sequence[View]) -> Program: ...
+
 
 _TIMED = (Origin("trial", "update"),)
 _RUNS = 2
@@ -30,7 +41,7 @@ class Trial:
     """Nothing is allocated or compiled before the first call of `measure`."""
 
     def __init__(
-        self, new_compiler: Callable[[], OpenClCompiler], problem: Problem, plans: Sequence[Plan]
+        self, new_compiler: Callable[[], TrialCompiler], problem: HeavyOp, plans: Sequence[Plan]
     ) -> None:
         self._new_compiler, self._problem, self._plans = new_compiler, problem, plans
 
@@ -39,7 +50,7 @@ class Trial:
         best = math.inf
         for _ in range(_RUNS):
             # A kernel that skips an element must not be saved by its rival's result.
-            backend.spoil(self._compiler.arena)
+            backend.spoil(self._compiler.arena.view)
             timings: list[Timing] = []
             (output,) = program.run(self._inputs, 0, timings)
             best = min(best, sum(t.seconds for t in timings if t.origins == _TIMED))
@@ -48,7 +59,7 @@ class Trial:
         return best, result
 
     @functools.cached_property
-    def _compiler(self) -> OpenClCompiler:
+    def _compiler(self) -> TrialCompiler:
         return self._new_compiler()
 
     @functools.cached_property

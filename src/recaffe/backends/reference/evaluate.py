@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.backends.reference import windows
-from recaffe.backends.reference.windows import Array
+from recaffe.backends.reference import spatial
+from recaffe.backends.reference.spatial import Array
 from recaffe.graph import ops
 from recaffe.graph.ops import Shape
 from recaffe.graph.scalar import Expression
@@ -75,19 +75,19 @@ def _compute(op: ops.Op, inputs: Sequence[Array], shape: Shape) -> Sequence[Arra
         case ops.MatrixProduct():
             return [inputs[0].astype(np.float64) @ inputs[1]]
         case ops.Convolution():
-            return [windows.convolution(inputs[0], inputs[1], op.window, op.groups, shape)]
+            return [spatial.convolution(inputs[0], inputs[1], op.window, op.groups, shape)]
         case ops.ConvolutionDataGradient():
-            return [windows.data_gradient(inputs[0], inputs[1], op.window, op.groups, shape)]
+            return [spatial.data_gradient(inputs[0], inputs[1], op.window, op.groups, shape)]
         case ops.ConvolutionWeightGradient():
-            return [windows.weight_gradient(inputs[0], inputs[1], op.window, op.groups, shape)]
+            return [spatial.weight_gradient(inputs[0], inputs[1], op.window, op.groups, shape)]
         case ops.MaxPool():
-            return windows.max_pool(inputs[0], op.window, shape)
+            return spatial.max_pool(inputs[0], op.window, shape)
         case ops.MaxPoolGradient():
-            return [windows.pool_gradient(inputs[0], inputs[1], op.window, shape)]
+            return [spatial.pool_gradient(inputs[0], inputs[1], op.window, shape)]
         case ops.SumPool():
-            return [windows.sum_pool(inputs[0], op.window, shape)]
+            return [spatial.sum_pool(inputs[0], op.window, shape)]
         case ops.SumPoolGradient():
-            return [windows.pool_gradient(inputs[0], None, op.window, shape)]
+            return [spatial.pool_gradient(inputs[0], None, op.window, shape)]
         case ops.Gather():
             return [inputs[0][_coordinates(op.axes, inputs[1:], inputs[0].shape, shape)]]
         case ops.ScatterAdd():

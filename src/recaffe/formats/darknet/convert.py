@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from recaffe.formats.caffe.schema import Message, pb
 from recaffe.formats.darknet.sections import Section, read_sections
+from recaffe.formats.darknet.yolo_head import YoloHead
 from recaffe.formats.files import PathLike
-from recaffe.formats.schema import Message, pb
-from recaffe.formats.yolo_head import YoloHead
 
 DARKNET_EPS = 1e-5
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -59,13 +59,12 @@ class _Blob(NamedTuple):
     channels: int
 
 
-def read_darknet(path: PathLike, eps: float = DARKNET_EPS) -> DarknetModel:
-    """`eps` is added to the variances of batch normalisation."""
+def read_darknet(path: PathLike) -> DarknetModel:
     net, *sections = read_sections(path)
     definition = pb.NetParameter(name=Path(path).stem)
     model = DarknetModel(path, definition, bool(net.integer("letter_box", 0)))
     shape = [1, net.integer("channels", 3, 1), *(net.integer(s, 0, 1) for s in ("height", "width"))]
-    converter = _Converter(model, eps)
+    converter = _Converter(model)
     converter.add("data", "Input", [], input_param={"shape": [{"dim": shape}]})
     x = _Blob("data", shape[1])
     for section in sections:
@@ -78,8 +77,8 @@ def read_darknet(path: PathLike, eps: float = DARKNET_EPS) -> DarknetModel:
 
 
 class _Converter:
-    def __init__(self, model: DarknetModel, eps: float) -> None:
-        self.model, self.eps = model, eps
+    def __init__(self, model: DarknetModel) -> None:
+        self.model = model
         self.results: list[_Blob] = []
 
     def name(self, prefix: str) -> str:
@@ -138,7 +137,7 @@ class _Converter:
         }
         y = self.add(self.name("conv"), "Convolution", [x.name], convolution_param=settings)
         if normalized:
-            name, statistics = self.name("bn"), {"use_global_stats": True, "eps": self.eps}
+            name, statistics = self.name("bn"), {"use_global_stats": True, "eps": DARKNET_EPS}
             y = self.add(f"{name}/statistics", "BatchNorm", [y], batch_norm_param=statistics)
             y = self.add(name, "Scale", [y], scale_param={"bias_term": True})
         shape = filters, x.channels // groups, size, size

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 
 from recaffe.errors import DefinitionError
+from recaffe.formats.datasets.lists import read_lines
 from recaffe.formats.files import PathLike
-from recaffe.formats.lists import read_lines
 
 
 @dataclass

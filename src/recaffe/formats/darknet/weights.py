@@ -6,10 +6,10 @@ import struct
 import numpy as np
 
 from recaffe.errors import FileError
-from recaffe.formats.blobs import StoredBlob
+from recaffe.formats.caffe.blobs import StoredBlob
+from recaffe.formats.caffe.weights import StoredLayer
 from recaffe.formats.darknet.convert import DarknetModel
 from recaffe.formats.files import PathLike, read_bytes
-from recaffe.formats.weights import StoredLayer
 
 
 def read_darknet_weights(path: PathLike, model: DarknetModel) -> list[StoredLayer]:

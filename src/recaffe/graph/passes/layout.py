@@ -118,11 +118,11 @@ class _Layout:
         }
         self.copies: dict[tuple[View, Order], View] = {}
         # What consumers would like: an order, a place in a larger array, or an input to replace.
-        self.wishes: dict[Tensor, Order] = {}
+        self.preferred_orders: dict[Tensor, Order] = {}
         self.containers: dict[Tensor, tuple[Tensor, ops.Shape]] = {}
         self.targets = {value: target for target, value in function.updates}
         for node in reversed(function.nodes):
-            self._note_wishes(node)
+            self._note_preferences(node)
 
         sources = {value: value for value in function.inputs}
         self.last_reads: dict[Tensor, float] = {}
@@ -132,7 +132,7 @@ class _Layout:
                 sources[node.outputs[0]] = sources[node.inputs[0]]
         self.last_reads.update({sources[v]: math.inf for v in function.results if v in sources})
 
-    def _note_wishes(self, node: Node) -> None:
+    def _note_preferences(self, node: Node) -> None:
         output = node.outputs[0]
         if isinstance(node.op, ops.Concat | ops.Pad):
             for part, start in zip(node.inputs, _part_starts(node), strict=True):
@@ -143,7 +143,7 @@ class _Layout:
         elif not isinstance(node.op, ops.Map):
             for position, value in enumerate(node.inputs):
                 if (order := self.rules.input_order(node, position)) is not None:
-                    self.wishes[value] = order
+                    self.preferred_orders[value] = order
 
     def run(self) -> Layout:
         for number, node in enumerate(self.function.nodes):
@@ -204,7 +204,7 @@ class _Layout:
 
     def _container(self, value: Tensor, order: Order) -> View:
         if value not in self.views:
-            order = self.wishes.get(value, order)
+            order = self.preferred_orders.get(value, order)
             place = self._place_in_container(value, order, any_order=False)
             self.views[value] = place or _new_view(value.shape, value.dtype, order)
         return self.views[value]
@@ -228,7 +228,7 @@ class _Layout:
         required = rules.output_order(node)
         natural = required if required is not None else self._natural_order(node, inputs)
         for value in node.outputs:
-            order = natural if required is not None else self.wishes.get(value, natural)
+            order = natural if required is not None else self.preferred_orders.get(value, natural)
             place = self._place_over_target(number, node, value, inputs, required)
             if place is None and rules.writes_with_gaps(node):
                 place = self._place_in_container(value, order, any_order=required is None)

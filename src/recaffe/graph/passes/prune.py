@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
 from recaffe.graph import ops
@@ -105,3 +105,16 @@ def _with_nodes(
         [(target, renamed.get(value, value)) for target, value in function.updates],
         function.stable,
     )
+
+
+def signature(function: Function) -> Hashable:
+    """A key that is equal for two traces of the same computation."""
+    numbers = {value: number for number, value in enumerate(function.inputs)}
+    parts: list[Hashable] = [(x.shape, x.dtype, x in function.stable) for x in function.inputs]
+    for op, inputs, outputs, origins in function.nodes:
+        name = op.array.tobytes() if isinstance(op, ops.Constant) else op
+        results = [(value.shape, value.dtype) for value in outputs]
+        parts.append((name, origins, *map(numbers.__getitem__, inputs), *results))
+        numbers.update(zip(outputs, range(len(numbers), len(numbers) + len(outputs)), strict=True))
+    updates = [(numbers[target], numbers[value]) for target, value in function.updates]
+    return *parts, *map(numbers.__getitem__, function.outputs), *updates

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from recaffe.data.interpolation import interpolate
+from recaffe.data.datum import describe_shape
 from recaffe.data.sampling import Order, Samples
 from recaffe.data.source import Batch, Loader, Spread
 from recaffe.errors import DataError, DefinitionError
-from recaffe.formats.datum import describe_shape
-from recaffe.formats.images import Decoder, Pixels
-from recaffe.formats.lists import PairList
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
+from recaffe.formats.datasets.lists import PairList
 from recaffe.layers.base import Call, Tops, register
 from recaffe.layers.data.source import SourceLayer
 from recaffe.layers.data.transform import Transform, size_setting
+from recaffe.vision.decode import Decoder, Pixels
+from recaffe.vision.interpolation import interpolate
 
 
 @register("DenseImageData")

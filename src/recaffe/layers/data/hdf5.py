@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from recaffe.data.hdf5 import Hdf5Loader, Hdf5Writer
 from recaffe.data.source import Loader
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import MANY, Call, HostLayer, Tops, Weight, register
 from recaffe.layers.data.source import SourceLayer

@@ -10,12 +10,12 @@ from recaffe.data.image_list import ListedImages
 from recaffe.data.images import ImageLoader, Images
 from recaffe.data.source import Loader
 from recaffe.errors import DefinitionError
-from recaffe.formats.images import Decoder
-from recaffe.formats.lists import ImageList
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
+from recaffe.formats.datasets.lists import ImageList
 from recaffe.layers.base import Call, Tops, register
 from recaffe.layers.data.source import SourceLayer
 from recaffe.layers.data.transform import Transform, size_setting
+from recaffe.vision.decode import Decoder
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from recaffe.data.source import Loader, Source
 from recaffe.errors import DefinitionError, FileError
+from recaffe.formats.caffe.schema import Message
 from recaffe.formats.files import locate
-from recaffe.formats.schema import Message
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import HostLayer, Weight
 

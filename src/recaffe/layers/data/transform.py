@@ -8,18 +8,19 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.data.datum import describe_shape
 from recaffe.data.images import Geometry
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.blobs import read_blob
-from recaffe.formats.datum import describe_shape
+from recaffe.formats.caffe.blobs import read_blob
+from recaffe.formats.caffe.schema import Message
 from recaffe.formats.files import locate
-from recaffe.formats.images import MAX_PIXELS
-from recaffe.formats.resize import resize, taps
-from recaffe.formats.schema import Message
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Tensor, replaced
 from recaffe.layers.base import Context
+from recaffe.vision.decode import MAX_PIXELS
+from recaffe.vision.normalize import normalize
+from recaffe.vision.resize import WEIGHT_ONE, resize, taps
 
 log = logging.getLogger(__name__)
 
@@ -98,10 +99,10 @@ class Transform:
             pixels = cut(images)
         else:
             pixels = _resized(images, size, {2: rows, 3: columns})
-        if self._mean is not None:
-            mean = images.graph.constant(self._mean[None])
-            pixels = pixels - (cut(mean) if self.geometry.mean_file else mean)
-        return pixels * self._scale
+        mean = None if self._mean is None else images.graph.constant(self._mean[None])
+        if mean is not None and self.geometry.mean_file:
+            mean = cut(mean)
+        return normalize(pixels, mean, self._scale)
 
 
 def per_sample(table: Tensor) -> list[Tensor]:
@@ -111,15 +112,37 @@ def per_sample(table: Tensor) -> list[Tensor]:
 
 
 def _resized(images: Tensor, size: Shape, wanted: dict[int, Tensor]) -> Tensor:
-    """The `wanted` rows and columns of the images at `size`. The rest is never computed."""
-    x = images
-    # Scattered reads along a row are the slow part, so they go where there are fewer rows.
-    for axis in (3, 2) if images.shape[2] < size[0] else (2, 3):
+    """`vision.resize` in ops, for only the `wanted` rows and columns of the images at `size`."""
+    is_bytes = images.dtype == "uint8"
+
+    def lookups(axis: int) -> list[Tensor]:
+        sources, weights = taps(images.shape[axis], size[axis - 2])
+        tables = *sources.T, *(np.rint(weights * WEIGHT_ONE) if is_bytes else weights).T
         shape = replaced((1, 1, 1, 1), axis, size[axis - 2])
-        before, after, weight = (
-            fn.gather(x.graph.constant(table.reshape(shape)), {axis: wanted[axis]})
-            for table in taps(images.shape[axis], size[axis - 2])
-        )
-        start = fn.gather(x, {axis: before})
-        x = start + (fn.gather(x, {axis: after}) - start) * weight
-    return fn.floor(x + 0.5) if images.dtype == "uint8" else x
+        constants = (images.graph.constant(table.reshape(shape)) for table in tables)
+        return [fn.gather(constant, {axis: wanted[axis]}) for constant in constants]
+
+    *rows, upper, lower = lookups(2)
+    left, right, first, second = lookups(3)
+
+    def across(x: Tensor) -> Tensor:
+        blend = fn.gather(x, {3: left}) * first + fn.gather(x, {3: right}) * second
+        return fn.floor(blend * (1 / 16)) if is_bytes else blend
+
+    # Scattered reads along a row are the slow part, so they go where there are fewer rows.
+    if images.shape[2] < 2 * size[0]:
+        wide = across(images)
+        above, below = (fn.gather(wide, {2: row}) for row in rows)
+    else:
+        above, below = (across(fn.gather(images, {2: row})) for row in rows)
+    if not is_bytes:
+        return above * upper + below * lower
+    return fn.floor((_high_half(above, upper) + _high_half(below, lower) + 2) * (1 / 4))
+
+
+def _high_half(value: Tensor, weight: Tensor) -> Tensor:
+    """value * weight >> 16, in two parts, since the product has more bits than float32."""
+    high = fn.floor(value * (1 / 256))
+    return fn.floor(
+        (high * weight + fn.floor((value - high * 256) * weight * (1 / 256))) * (1 / 256)
+    )

@@ -11,20 +11,21 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from recaffe.data import datum
 from recaffe.data.sampling import Order, Samples
 from recaffe.data.source import Batch, Loader, Spread
 from recaffe.errors import DataError, DefinitionError
-from recaffe.formats import datum
+from recaffe.formats.caffe.schema import Message, pb
 from recaffe.formats.databases import open_database
-from recaffe.formats.images import Decoder, Pixels
-from recaffe.formats.schema import Message, pb
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import Call, Tops, register
 from recaffe.layers.data.source import SourceLayer
 from recaffe.layers.data.transform import read_mean
 from recaffe.layers.detection.augment import Augmenter
-from recaffe.layers.detection.boxes import Floats
-from recaffe.layers.detection.coding import LABEL_WIDTH
+from recaffe.vision.box_coding import LABEL_WIDTH
+from recaffe.vision.boxes import Floats
+from recaffe.vision.decode import Decoder, Pixels
+from recaffe.vision.normalize import normalize
 
 log = logging.getLogger(__name__)
 
@@ -74,9 +75,9 @@ class AnnotatedData(SourceLayer):
 
     def forward(self, call: Call) -> Tops:
         images, labels = call.hosted
-        if self._mean_values is not None:
-            images = images - call.graph.constant(self._mean_values)
-        return [images * self.definition.transform_param.scale, labels][: len(self.definition.top)]
+        mean = None if self._mean_values is None else call.graph.constant(self._mean_values)
+        images = normalize(images, mean, self.definition.transform_param.scale)
+        return [images, labels][: len(self.definition.top)]
 
 
 class _Records:

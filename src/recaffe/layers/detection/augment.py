@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recaffe.data.distortion import check_distortion, distort
-from recaffe.data.interpolation import interpolate
+from recaffe.data.datum import describe_shape
 from recaffe.errors import DataError, DefinitionError
-from recaffe.formats.datum import describe_shape
-from recaffe.formats.images import MAX_PIXELS, Pixels
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.layers.data.transform import size_setting
 from recaffe.layers.detection import frames
-from recaffe.layers.detection.boxes import Floats, areas, intersections, overlaps
-from recaffe.layers.detection.coding import LABEL_BOX
 from recaffe.layers.detection.frames import Size
+from recaffe.vision.box_coding import LABEL_BOX
+from recaffe.vision.boxes import Floats, areas, intersections, overlaps
+from recaffe.vision.decode import MAX_PIXELS, Pixels
+from recaffe.vision.distortion import check_distortion, distort
+from recaffe.vision.interpolation import interpolate
 
 
 def sample_crops(batch_sampler: Message, objects: Floats, random: np.random.Generator) -> Floats:

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.errors import DataError, DefinitionError
-from recaffe.formats.annotations import read_name_sizes
+from recaffe.formats.datasets.annotations import read_name_sizes
 from recaffe.formats.files import locate
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import Call, HostLayer, Tops, Weight, register
-from recaffe.layers.detection import coding
-from recaffe.layers.detection.boxes import INCLUSIVE, Floats, overlaps, ranked
 from recaffe.layers.detection.frames import check_resize, to_pixels
+from recaffe.vision import box_coding
+from recaffe.vision.boxes import INCLUSIVE, Floats, overlaps, ranked
 
 AP_VERSIONS = ("11point", "MaxIntegral", "Integral")
 # The columns of a verdict: image, class, score, true positive, false positive.
@@ -48,8 +48,10 @@ class DetectionEvaluate(HostLayer):
         return ()
 
     def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
-        coding.check_rows(shapes[0], coding.DETECTION_WIDTH, "the first bottom, the detections,")
-        coding.check_rows(shapes[1], coding.LABEL_WIDTH, "the second bottom, the labels,")
+        box_coding.check_rows(
+            shapes[0], box_coding.DETECTION_WIDTH, "the first bottom, the detections,"
+        )
+        box_coding.check_rows(shapes[1], box_coding.LABEL_WIDTH, "the second bottom, the labels,")
         return [((1, 1, len(self._classes) + 1, VERDICT_WIDTH), "float32")]
 
     def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
@@ -84,7 +86,7 @@ class DetectionEvaluate(HostLayer):
         verdicts[:, :3], verdicts[:, 4] = found[:, :3], 1
         if not len(truths):
             return verdicts
-        boxes = [found[:, coding.DETECTION_BOX], truths[:, coding.LABEL_BOX]]
+        boxes = [found[:, box_coding.DETECTION_BOX], truths[:, box_coding.LABEL_BOX]]
         if self._sizes:
             size = self._sizes[(self._seen + image) % len(self._sizes)]
             boxes = [to_pixels(part, size, settings.resize_param) + INCLUSIVE for part in boxes]

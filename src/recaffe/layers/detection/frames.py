@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.images import MAX_PIXELS
-from recaffe.formats.schema import Message
-from recaffe.layers.detection.boxes import Floats
+from recaffe.formats.caffe.schema import Message
+from recaffe.vision.boxes import Floats
+from recaffe.vision.decode import MAX_PIXELS
 
 Size = tuple[int, int]
 

@@ -14,13 +14,13 @@ from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import Call, HostLayer, Tops, Weight, register
-from recaffe.layers.detection import coding
-from recaffe.layers.detection.boxes import Floats
 from recaffe.layers.detection.matching import IGNORED, Assigner, Targets
 from recaffe.layers.labels import normalization_mode
 from recaffe.layers.loss import Loss, total
 from recaffe.layers.neuron import softplus
 from recaffe.layers.softmax import LARGEST_TERM
+from recaffe.vision import box_coding
+from recaffe.vision.boxes import Floats
 
 
 def smooth_l1(gap: Tensor, sigma: float = 1) -> Tensor:
@@ -83,8 +83,8 @@ class MultiBoxLoss(HostLayer):
 
     def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
         settings = self.definition.multibox_loss_param
-        priors = coding.count_priors(shapes, settings)
-        coding.check_rows(shapes[3], coding.LABEL_WIDTH, "the fourth bottom, the labels,")
+        priors = box_coding.count_priors(shapes, settings)
+        box_coding.check_rows(shapes[3], box_coding.LABEL_WIDTH, "the fourth bottom, the labels,")
         boxes = (shapes[0][0], priors, 1 if settings.share_location else settings.num_classes, 4)
         return [(shape, "float32") for shape in (boxes, boxes, boxes[:2], ())]
 
@@ -93,7 +93,7 @@ class MultiBoxLoss(HostLayer):
         (shape, _), *_ = self.expected_results([bottom.shape for bottom in bottoms])
         offsets = bottoms[0].reshape(shape)
         scores = bottoms[1].reshape(*shape[:2], settings.num_classes)
-        labels = self._usable(bottoms[3].reshape(-1, coding.LABEL_WIDTH), shape[0])
+        labels = self._usable(bottoms[3].reshape(-1, box_coding.LABEL_WIDTH), shape[0])
         unmatched = (
             settings.background_label_id if settings.mining_type == settings.NONE else IGNORED
         )

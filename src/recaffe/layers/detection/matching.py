@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recaffe.formats.schema import Message
-from recaffe.layers.detection import coding
-from recaffe.layers.detection.boxes import Floats, Indices, areas, overlaps, ranked, suppress
+from recaffe.formats.caffe.schema import Message
 from recaffe.layers.softmax import LARGEST_TERM
+from recaffe.vision import box_coding
+from recaffe.vision.boxes import Floats, Indices, areas, overlaps, ranked, suppress
 
 UNMATCHED, EXCLUDED = -1, -2
 # The class of a prior that takes no part in the loss.
@@ -59,12 +59,12 @@ class Targets(NamedTuple):
 class Assigner:
     def __init__(self, settings: Message, priors: Floats) -> None:
         self._settings = settings
-        self._priors, self._variances = coding.split_priors(priors)
+        self._priors, self._variances = box_coding.split_priors(priors)
 
     def assign(self, offsets: Floats, scores: Floats, labels: Floats, targets: Targets) -> int:
         """Fill in the `targets` of an image that has objects, and return the matches' number."""
         settings, count = self._settings, 0
-        classes, objects = labels[:, 1], labels[:, coding.LABEL_BOX]
+        classes, objects = labels[:, 1], labels[:, box_coding.LABEL_BOX]
         if settings.map_object_to_agnostic:
             taught = np.full_like(classes, settings.background_label_id + 1)
         else:
@@ -91,13 +91,13 @@ class Assigner:
     def _decoded(self, offsets: Floats) -> Floats:
         if not self._settings.encode_variance_in_target:
             offsets = offsets * self._variances
-        return coding.decode(offsets, self._priors, self._settings.code_type)
+        return box_coding.decode(offsets, self._priors, self._settings.code_type)
 
     def _aim(
         self, targets: Targets, slot: int, found: Indices, objects: Floats, boxes: Floats
     ) -> None:
         settings, variances = self._settings, self._variances[found]
-        wanted = coding.encode(objects, self._priors[found], settings.code_type)
+        wanted = box_coding.encode(objects, self._priors[found], settings.code_type)
         in_target = settings.encode_variance_in_target
         weights = 1 / variances if in_target else np.ones_like(variances)
         if settings.bp_inside:

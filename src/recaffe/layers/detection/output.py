@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import Call, HostLayer, Tops, Weight, register
-from recaffe.layers.detection import coding
-from recaffe.layers.detection.boxes import Floats, Indices, ranked, suppress
 from recaffe.layers.detection.results import ResultFiles
+from recaffe.vision import box_coding
+from recaffe.vision.boxes import Floats, Indices, ranked, suppress
 
 log = logging.getLogger(__name__)
 
@@ -73,14 +73,15 @@ class DetectionOutput(_Detections):
         if settings.visualize:
             log.warning("%s: `visualize` opens no window; draw with `recaffe detect`.", self.name)
         self._files = ResultFiles.open(settings, self.context.folder)
+        self.has_side_effects = self._files is not None
         return ()
 
     def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
         self._count_priors(shapes)
-        return [((1, 1, 1, coding.DETECTION_WIDTH), "float32")]
+        return [((1, 1, 1, box_coding.DETECTION_WIDTH), "float32")]
 
     def _count_priors(self, shapes: Sequence[Shape]) -> int:
-        count = coding.count_priors(shapes, self.definition.detection_output_param)
+        count = box_coding.count_priors(shapes, self.definition.detection_output_param)
         for shape, width in zip(shapes[3 : len(self.host_bottoms)], (2, 4), strict=False):
             if shape[:1] != shapes[0][:1] or math.prod(shape[1:]) != count * width:
                 raise ShapeError(
@@ -92,7 +93,7 @@ class DetectionOutput(_Detections):
     def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
         settings = self.definition.detection_output_param
         count = self._count_priors([bottom.shape for bottom in bottoms])
-        priors, variances = coding.split_priors(bottoms[2])
+        priors, variances = box_coding.split_priors(bottoms[2])
         classes, nms = settings.num_classes, settings.nms_param
         limit = settings.keep_top_k if settings.keep_top_k >= 0 else None
         images = []
@@ -109,17 +110,17 @@ class DetectionOutput(_Detections):
             for stage in (*earlier, offsets):
                 if not settings.variance_encoded_in_target:
                     stage *= variances.take(rows, 0)
-                boxes = coding.decode(stage, boxes, settings.code_type)
+                boxes = box_coding.decode(stage, boxes, settings.code_type)
             if settings.clip:
                 boxes = boxes.clip(0, 1)
             groups = labels if len(labels) and labels[0] != labels[-1] else None
             kept = suppress(
                 boxes, scores, nms.nms_threshold, groups=groups, limit=limit, eta=nms.eta
             )
-            images.append(coding.detection_rows(image, labels[kept], scores[kept], boxes[kept]))
+            images.append(box_coding.detection_rows(image, labels[kept], scores[kept], boxes[kept]))
             if self._files:
                 self._files.add(images[-1])
-        return [coding.detection_blob(images)]
+        return [box_coding.detection_blob(images)]
 
 
 @register("FasterRcnnDetectionOutput")
@@ -145,7 +146,7 @@ class FasterRcnnDetectionOutput(_Detections):
                 f"num_classes {classes} needs bottoms (R, {4 * classes}), (R, {classes}), (R, 5) "
                 f"and (1, 3), not {', '.join(map(str, shapes))}"
             )
-        return [((1, 1, 1, coding.DETECTION_WIDTH), "float32")]
+        return [((1, 1, 1, box_coding.DETECTION_WIDTH), "float32")]
 
     def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
         self.expected_results([bottom.shape for bottom in bottoms])
@@ -154,11 +155,15 @@ class FasterRcnnDetectionOutput(_Detections):
         height, width, scale = bottoms[3].flat[:3]
         labels, rows = self.candidates(all_scores)
         offsets = bottoms[0].reshape(-1, settings.num_classes, 4)[rows, labels]
-        boxes = coding.decode(offsets, bottoms[2].reshape(-1, 5)[rows, 1:], coding.FASTER_RCNN)
+        boxes = box_coding.decode(
+            offsets, bottoms[2].reshape(-1, 5)[rows, 1:], box_coding.FASTER_RCNN
+        )
         boxes = np.maximum(np.minimum(boxes, np.array([width, height] * 2) - 1), 0)
         scores = all_scores[rows, labels]
         kept = suppress(boxes, scores, settings.nms_param.nms_threshold, groups=labels)
         boxes = boxes[kept] / (scale if abs(scale) >= 1e-5 else 1)
         return [
-            coding.detection_blob([coding.detection_rows(0, labels[kept], scores[kept], boxes)])
+            box_coding.detection_blob(
+                [box_coding.detection_rows(0, labels[kept], scores[kept], boxes)]
+            )
         ]

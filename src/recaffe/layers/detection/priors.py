@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import Message
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import Message, pb
+from recaffe.formats.caffe.schema import Message, pb
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import Call, HostLayer, Tops, Weight, register
-from recaffe.layers.detection import coding
-from recaffe.layers.detection.boxes import INCLUSIVE, Floats, Indices, ranked, suppress
+from recaffe.vision import box_coding
+from recaffe.vision.boxes import INCLUSIVE, Floats, Indices, ranked, suppress
 
 
 @register("Proposal")
@@ -66,7 +66,7 @@ class Proposal(HostLayer):
         anchors = np.stack([x, y, x, y], -1)[:, :, None] + self.anchors
         height, width, scale = self.image_info(bottoms[2].flat[:3])
 
-        boxes = coding.decode(offsets, anchors.reshape(-1, 4), coding.FASTER_RCNN)
+        boxes = box_coding.decode(offsets, anchors.reshape(-1, 4), box_coding.FASTER_RCNN)
         boxes = np.maximum(np.minimum(boxes, np.array([width, height] * 2) - 1), 0)
         sides = np.minimum(*(boxes[:, 2:] - boxes[:, :2] + 1).T)
         # Reversed, because of equal scores the forks take the last first.

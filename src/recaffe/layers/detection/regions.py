@@ -20,7 +20,7 @@ from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Tensor, replaced
 from recaffe.layers.base import Call, HostLayer, Tops, Weight, register
-from recaffe.layers.detection.boxes import Floats
+from recaffe.vision.boxes import Floats
 
 # Beyond any map, and small enough for float32 to count in.
 _FAR = 1 << 22

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from recaffe.errors import DefinitionError, FileError
-from recaffe.formats.annotations import read_label_map, read_name_sizes
 from recaffe.formats.atomic import atomic_file
+from recaffe.formats.caffe.schema import Message
+from recaffe.formats.datasets.annotations import read_label_map, read_name_sizes
 from recaffe.formats.files import locate
-from recaffe.formats.schema import Message
-from recaffe.layers.detection.boxes import Floats
-from recaffe.layers.detection.coding import DETECTION_BOX
 from recaffe.layers.detection.frames import check_resize, to_pixels
+from recaffe.vision.box_coding import DETECTION_BOX
+from recaffe.vision.boxes import Floats
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import Message
-from recaffe.formats.yolo_head import YoloHead
+from recaffe.formats.caffe.schema import Message
+from recaffe.formats.darknet.yolo_head import YoloHead
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import MANY, Call, HostLayer, Tops, Weight, register
-from recaffe.layers.detection.boxes import Floats, suppress
-from recaffe.layers.detection.yolo_boxes import Candidates, candidates, corners, joined, sigmoid
 from recaffe.layers.neuron import Neuron
+from recaffe.vision.boxes import Floats, suppress
+from recaffe.vision.yolo_boxes import Candidates, candidates, corners, joined, sigmoid
 
 _CLCAFFE_FIELDS = ("visualize", "visualize_threshold", "save_file", "ssd_format")
 

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Sequence
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.schema import Message, pb
+from recaffe.formats.caffe.schema import Message, pb
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
 from recaffe.layers.base import Call, Layer, Tops, Weight, canonical_axis, register

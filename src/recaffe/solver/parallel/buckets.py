@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from recaffe.graph.views import View, dense_strides
-from recaffe.net.blob import Blob
+from recaffe.net.blobs.blob import Blob
 from recaffe.net.net import Net
-from recaffe.net.site import Site
+from recaffe.net.wiring.wired_layer import WiredLayer
 
 # In elements. A smaller exchange costs less than cutting backward in two does.
 SMALLEST_BUCKET = 1 << 19
@@ -30,32 +30,32 @@ class Bucket(NamedTuple):
 
 def make_buckets(net: Net, weights: Sequence[Blob], overlap: bool) -> list[Bucket]:
     """In backward's order. Each takes half of what is left, since nothing hides the last one."""
-    first_users = {w.diff_cell: site for site in net.sites[::-1] for w in site.weights}
-    by_site: dict[Site, list[Blob]] = {}
+    first_users = {w.diff_memory: wired for wired in net.layers[::-1] for w in wired.weights}
+    by_layer: dict[WiredLayer, list[Blob]] = {}
     for weight in weights:
-        by_site.setdefault(first_users[weight.diff_cell], []).append(weight)
-    cuts = _clean_cuts(net.sites) if overlap else set()
-    buckets, last = [], len(net.sites) - 1
+        by_layer.setdefault(first_users[weight.diff_memory], []).append(weight)
+    cuts = _clean_cuts(net.layers) if overlap else set()
+    buckets, last = [], len(net.layers) - 1
     members: list[Blob] = []
     left, size = sum(weight.count for weight in weights), 0
-    for site in reversed(net.sites):
-        for weight in by_site.get(site, ()):
+    for wired in reversed(net.layers):
+        for weight in by_layer.get(wired, ()):
             members.append(weight)
             left, size = left - weight.count, size + weight.count
         is_worth_it = size >= max(left, SMALLEST_BUCKET) and left
-        if site.index == 0 or (is_worth_it and site.index in cuts):
-            buckets.append(Bucket(last, site.index, *_house(net, members)))
-            last, members, size = site.index - 1, [], 0
+        if wired.index == 0 or (is_worth_it and wired.index in cuts):
+            buckets.append(Bucket(last, wired.index, *_house(net, members)))
+            last, members, size = wired.index - 1, [], 0
     return buckets
 
 
-def _clean_cuts(sites: Sequence[Site]) -> set[int]:
+def _clean_cuts(layers: Sequence[WiredLayer]) -> set[int]:
     """The layers before which no in-place chain is under way."""
-    cuts = set(range(len(sites)))
+    cuts = set(range(len(layers)))
     makers: dict[Blob, int] = {}
-    for site in sites:
-        for top in site.tops:
-            cuts.difference_update(range(makers.setdefault(top, site.index) + 1, site.index + 1))
+    for wired in layers:
+        for top in wired.tops:
+            cuts.difference_update(range(makers.setdefault(top, wired.index) + 1, wired.index + 1))
     return cuts
 
 
@@ -67,6 +67,6 @@ def _house(net: Net, weights: Sequence[Blob]) -> tuple[View, dict[Blob, View]]:
     offset, windows = whole.offset, {}
     for weight, size in zip(weights, sizes, strict=True):
         windows[weight] = View(whole.memory, offset, weight.shape, dense_strides(weight.shape))
-        weight.diff_cell.live_in(windows[weight])
+        weight.diff_memory.live_in(windows[weight])
         offset += size
     return whole, windows

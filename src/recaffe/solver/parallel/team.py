@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import TypeVar
 
 from recaffe.backends.base import Backend
 from recaffe.graph.views import View
 
 Value = TypeVar("Value")
-
-
-@dataclass
-class Place:
-    rank: int = 0
-    size: int = 1
-
-
-# Where this process stands. New solvers shard their data by it, and Python layers can ask for it.
-PLACE = Place()
 
 
 class Team(ABC):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from recaffe.errors import UsageError
-from recaffe.formats.solver_state import SolverState
+from recaffe.formats.caffe.solver_state import SolverState
 from recaffe.layers.base import BlobLayer, HostLayer
 from recaffe.net.net import Net
 from recaffe.solver.nets import sources
@@ -46,8 +46,8 @@ class ParallelTrainer(Trainer):
         )
         self._statistics = [
             weight
-            for site in self.net.sites
-            for weight, is_learned in zip(site.weights, site.learned, strict=True)
+            for wired in self.net.layers
+            for weight, is_learned in zip(wired.weights, wired.learned, strict=True)
             if not is_learned
         ]
         self._is_settled = True
@@ -112,9 +112,9 @@ class ParallelTrainer(Trainer):
         if self._is_settled:
             return
         self._is_settled = True
-        own = [blob.data_cell.copy(blob.shape) for blob in self._statistics]
+        own = [blob.read() for blob in self._statistics]
         for blob, *arrays in zip(self._statistics, *self._team.gather(own), strict=True):
-            blob.data_cell.assign(np.mean(arrays, 0, np.float64).astype(np.float32))
+            blob.assign(np.mean(arrays, 0, np.float64).astype(np.float32))
 
     def meet(self) -> None:
         self._team.gather(None)
@@ -123,9 +123,9 @@ class ParallelTrainer(Trainer):
         team = self._team
         is_leader = team.rank == 0
         for blob, _, _ in self.net.learnables:
-            array = team.broadcast(blob.data_cell.copy(blob.shape) if is_leader else None)
+            array = team.broadcast(blob.read() if is_leader else None)
             if array is not None and not is_leader:
-                blob.data_cell.assign(array)
+                blob.assign(array)
         # An array at a time, since one message holds at most 2 GiB.
         own = state()
         shared = team.broadcast(dataclasses.replace(own, history=[]))
@@ -135,13 +135,13 @@ class ParallelTrainer(Trainer):
     def _send(self, bucket: Bucket) -> None:
         for weight, window in bucket.windows.items():
             # A Python layer leaves its diffs on the host, and a layer that feeds no loss has none.
-            if weight.diff_cell.in_own_storage(weight.shape) is not window:
+            if weight.diff_memory.in_own_storage(weight.shape) is not window:
                 raise UsageError(f"{weight.name} changed size during data-parallel training")
         is_last = bucket is self.buckets[-1]
         self._team.average(self.net.backend, bucket.view, self._bf16, is_last)
         if is_last:
             for weight in self.optimizer.weights:
-                weight.diff_cell.written()
+                weight.diff_memory.written()
 
     def _check_alike(self) -> None:
         """Ranks that differ would wait for each other for ever."""
@@ -160,8 +160,8 @@ class ParallelTrainer(Trainer):
 
 def _can_skip(net: Net) -> bool:
     """Whether a batch's result depends on nothing but its place in the data."""
-    hosts = [site for site in net.sites if isinstance(site.layer, HostLayer | BlobLayer)]
-    return len(hosts) == len(sources(net)) and not any(site.states for site in net.sites)
+    hosts = [wired for wired in net.layers if isinstance(wired.layer, HostLayer | BlobLayer)]
+    return len(hosts) == len(sources(net)) and not any(wired.states for wired in net.layers)
 
 
 def _skip(net: Net, batches: int) -> None:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from recaffe.backends.cpu.codegen.builder import Builder, Value
-from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.kernels import walk
-from recaffe.backends.cpu.kernels.finish import Epilogue, finish_call
+from recaffe.backends.cpu.kernels.epilogue import Epilogue, epilogue_call
 from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine, ceil_div, round_up
-from recaffe.backends.cpu.kernels.tile import RUN_BYTES, UNFINISHED, multiply_call, tile_of
+from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES, multiply_call, tile_of
+from recaffe.codegen.builder import Builder, Value
+from recaffe.codegen.jit import Kernel
 from recaffe.graph.views import View, merge_axes
 
 # What a task reuses should stay in the second-level cache.
@@ -87,7 +87,7 @@ def contraction_launch(
         a_step=a.step,
         panel_bytes=panels.strides[1] * 4,
         c_steps=c_steps,
-        finish=finish_call(epilogue, tile.rows),
+        epilogue=epilogue_call(epilogue, tile.rows),
         rows_outer=rows_outer,
         a_ahead_step=ceil_div(tile.rows * pitch, a.runs[0].steps if a.runs else 1),
     )
@@ -173,7 +173,7 @@ def contraction_kernel(k: Builder) -> None:
     with k.loop(0, k.argument("chunk_count")) as number:
         chunk = k.word(k.argument("chunks"), number)
         runs = chunk + 8, chunk + 8 + k.word(chunk, 0) * RUN_BYTES
-        first_row = k.select((number + 1).equals(k.argument("chunk_count")), first, UNFINISHED)
+        first_row = k.select((number + 1).equals(k.argument("chunk_count")), first, NO_EPILOGUE)
         block_of_c = table, last - first, a, b, scratch, first_panel, last_panel
         column = group * k.argument("columns")
         k.call(k.argument("multiply"), *block_of_c, *runs, number, first_row, column, 0)

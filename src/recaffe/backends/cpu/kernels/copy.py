@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from recaffe.backends.cpu.codegen.access import Access, first_lanes, read, transpose, write
-from recaffe.backends.cpu.codegen.builder import Builder
-from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.kernels import walk
 from recaffe.backends.cpu.kernels.elementwise import map_launch
 from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine, NewScratch, ceil_div
+from recaffe.codegen.access import Access, first_lanes, read, transpose, write
+from recaffe.codegen.builder import Builder
+from recaffe.codegen.jit import Kernel
 from recaffe.graph.scalar import COPY, Expression, Instruction
 from recaffe.graph.views import View, dense_strides, merge_axes
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from recaffe.backends.cpu.kernels.contraction import Rows, Run, contraction_launch, split_run
-from recaffe.backends.cpu.kernels.finish import Epilogue
+from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch, ceil_div, interleaved
 from recaffe.backends.cpu.kernels.outer import Factor, outer_launches
 from recaffe.graph.ops import Shape, Window

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from recaffe.backends.cpu.codegen.access import Access, lane_offsets, read, write
-from recaffe.backends.cpu.codegen.builder import Builder, Value
-from recaffe.backends.cpu.codegen.jit import Kernel
-from recaffe.backends.cpu.codegen.scalars import evaluate, read_parameters
 from recaffe.backends.cpu.kernels import walk
 from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine
+from recaffe.backends.cpu.kernels.scalars import evaluate, read_parameters
+from recaffe.codegen.access import Access, lane_offsets, read, write
+from recaffe.codegen.builder import Builder, Value
+from recaffe.codegen.jit import Kernel
 from recaffe.graph.ops import HASH_FACTORS
 from recaffe.graph.scalar import COSTLY, Expression
 from recaffe.graph.views import View, dense_strides

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from recaffe.backends.cpu.codegen.access import Access, gather, lane_offsets, read, write
-from recaffe.backends.cpu.codegen.builder import INT, Builder, Value
-from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.kernels import walk
 from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine, ceil_div
+from recaffe.codegen.access import Access, gather, lane_offsets, read, write
+from recaffe.codegen.builder import INT, Builder, Value
+from recaffe.codegen.jit import Kernel
 from recaffe.graph.ops import Shape
 from recaffe.graph.views import View
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from recaffe.backends.cpu.codegen.builder import Builder
-from recaffe.backends.cpu.codegen.jit import Kernel
-from recaffe.backends.cpu.codegen.target import Target
+from recaffe.codegen.builder import Builder
+from recaffe.codegen.jit import Kernel
+from recaffe.codegen.target import Target
 from recaffe.graph.views import View
 
 # Less is not worth another core's attention, or for the second a further task of its own.

@@ -11,13 +11,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from recaffe.backends.cpu.codegen.access import Access, read
-from recaffe.backends.cpu.codegen.builder import Builder, Value
-from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.kernels import walk
 from recaffe.backends.cpu.kernels.contraction import share
 from recaffe.backends.cpu.kernels.elementwise import map_launch
-from recaffe.backends.cpu.kernels.finish import Epilogue, finish_call
+from recaffe.backends.cpu.kernels.epilogue import Epilogue, epilogue_call
 from recaffe.backends.cpu.kernels.launch import (
     Call,
     Launch,
@@ -29,12 +26,15 @@ from recaffe.backends.cpu.kernels.launch import (
 from recaffe.backends.cpu.kernels.packing import per_word
 from recaffe.backends.cpu.kernels.reduction import sum_launches
 from recaffe.backends.cpu.kernels.tile import (
+    NO_EPILOGUE,
     RUN_BYTES,
-    UNFINISHED,
     multiply_call,
     panel_vectors,
     tile_of,
 )
+from recaffe.codegen.access import Access, read
+from recaffe.codegen.builder import Builder, Value
+from recaffe.codegen.jit import Kernel
 from recaffe.graph.scalar import COPY
 from recaffe.graph.views import View, merge_axes
 
@@ -113,7 +113,7 @@ def outer_launches(
         a_step=lanes * 4,
         panel_bytes=panel_bytes,
         c_steps=c_steps,
-        finish=finish_call(Epilogue.into(partial) if partial else epilogue, tile.rows),
+        epilogue=epilogue_call(Epilogue.into(partial) if partial else epilogue, tile.rows),
         # With little depth the time goes on the result, which is best written row by row.
         rows_outer=words <= 64,
     )
@@ -221,31 +221,33 @@ def outer_kernel(
                     k.store(word, target, vector * size)
 
         # While these are multiplied, the next stretch is fetched, a column of cache lines a tile.
-        wishes, wish = places, k.variable(places + 8)
+        prefetches, next_prefetch = places, k.variable(places + 8)
         with walk.rows(k, k.argument("loops"), stop, k.min(stop + 1, last), starts) as following:
             steps = [k.word(k.argument("loops"), 2 + index) for index in (0, 1)]
 
-            def wish_for(factor: int, offset: Value) -> None:
+            def add_prefetch(factor: int, offset: Value) -> None:
                 for half in range(pack):
                     k.set_word(
-                        wish.get(), 0, following[factor] + offset + steps[factor] * lines * half
+                        next_prefetch.get(),
+                        0,
+                        following[factor] + offset + steps[factor] * lines * half,
                     )
-                    k.set_word(wish.get(), 1, steps[factor])
-                    wish.add(16)
+                    k.set_word(next_prefetch.get(), 1, steps[factor])
+                    next_prefetch.add(16)
 
             with k.loop(first_strip, last_strip, 64 // (k.lanes * Access(a_type).size)) as strip:
-                wish_for(0, k.word(k.argument("strip_offsets"), strip))
+                add_prefetch(0, k.word(k.argument("strip_offsets"), strip))
             span = vectors * k.lanes * Access(b_type).size
             with k.loop(first_panel * span, last_panel * span, 64) as offset:
-                wish_for(1, offset)
-        k.set_word(wishes, 0, (wish.get() - wishes) // 16)
+                add_prefetch(1, offset)
+        k.set_word(prefetches, 0, (next_prefetch.get() - prefetches) // 16)
 
         for index, number in enumerate((k.integer(0), k.integer(0), lines)):
             k.set_word(run, index, number)
         place = (part * k.argument("groups") + group) * k.argument("rows") + first_row
         block = table, count, a, b, scratch, first_panel, last_panel, run, run + RUN_BYTES
-        finishing = k.select(stop.equals(last), place, UNFINISHED)
-        k.call(k.argument("multiply"), *block, start - first, finishing, 0, wishes)
+        epilogue_row = k.select(stop.equals(last), place, NO_EPILOGUE)
+        k.call(k.argument("multiply"), *block, start - first, epilogue_row, 0, prefetches)
 
 
 def _words(k: Builder, dtype: str, sources: list[Value], is_whole: Value, ahead: Value) -> Value:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from recaffe.backends.cpu.kernels import dots
+from recaffe.backends.cpu.kernels import gemv
 from recaffe.backends.cpu.kernels.contraction import Rows, contraction_launch, split_run
 from recaffe.backends.cpu.kernels.copy import copy_launch
-from recaffe.backends.cpu.kernels.finish import Epilogue
+from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch
 from recaffe.backends.cpu.kernels.outer import Factor, outer_launches
 from recaffe.backends.cpu.kernels.packing import packing_launches, panels_shape
@@ -29,9 +29,9 @@ def product_launches(
         launches.append(copy_launch(machine, view, spare))
         return spare
 
-    if b.strides[0] == 1 and rows <= dots.MOST_ROWS:
+    if b.strides[0] == 1 and rows <= gemv.MOST_ROWS:
         x = dense_rows(a, "float32")
-        return [*launches, dots.dots_launch(machine, x, b.permute(_SWAP), epilogue)]
+        return [*launches, gemv.gemv_launch(machine, x, b.permute(_SWAP), epilogue)]
     if b.strides[1] == 1 and (a.strides[0] == 1 or rows < min(columns, 128)):
         factors = [
             Factor(view._replace(shape=(depth,), strides=view.strides[:1]), [0], view.shape[1])

@@ -8,10 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from recaffe.backends.cpu.codegen.access import Access, read, write
-from recaffe.backends.cpu.codegen.builder import Builder, Value, Variable
-from recaffe.backends.cpu.codegen.jit import Kernel
-from recaffe.backends.cpu.codegen.scalars import evaluate, maximum, read_parameters
 from recaffe.backends.cpu.kernels import walk
 from recaffe.backends.cpu.kernels.elementwise import cycles_a_vector, lifted, map_launch
 from recaffe.backends.cpu.kernels.launch import (
@@ -22,6 +18,10 @@ from recaffe.backends.cpu.kernels.launch import (
     ceil_div,
     round_up,
 )
+from recaffe.backends.cpu.kernels.scalars import evaluate, maximum, read_parameters
+from recaffe.codegen.access import Access, read, write
+from recaffe.codegen.builder import Builder, Value, Variable
+from recaffe.codegen.jit import Kernel
 from recaffe.graph import ops
 from recaffe.graph.scalar import COPY, Expression, Instruction
 from recaffe.graph.views import View
@@ -148,7 +148,7 @@ def reduce_kernel(k: Builder, kind: str, expression: Expression, kinds: tuple[Ac
 
             walk.vectors(k, first, last, accumulate)
 
-        def finish(at: Value, mask: Value | None) -> None:
+        def store_totals(at: Value, mask: Value | None) -> None:
             for result in range(results):
                 address, step = row[count + result], steps[count + result]
                 total = k.load(k.vector(), slot(result, at))
@@ -158,7 +158,7 @@ def reduce_kernel(k: Builder, kind: str, expression: Expression, kinds: tuple[Ac
             for total, address in zip(totals, row[count:], strict=True):
                 k.store(across(k, total.get(), combine), address)
         else:
-            walk.vectors(k, first, last, finish)
+            walk.vectors(k, first, last, store_totals)
 
 
 def across(k: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

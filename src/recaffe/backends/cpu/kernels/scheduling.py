@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from recaffe.backends.cpu.codegen.builder import INT, Builder, Operand, Value, Variable
+from recaffe.codegen.builder import INT, Builder, Operand, Value, Variable
 
 # The team's shared words, by index. Those written by different threads are 128 bytes apart.
 SPACING = 16
@@ -20,6 +20,8 @@ EPOCH, JOB, RUNNING = range(SPACING, SPACING + 3)
 DONE = 2 * SPACING
 # One for each thread: the end of its range in the high half, and its next task in the low.
 RANGES = 3 * SPACING
+# A worker's own words: the team that it serves, or 0, and the range that it claims from first.
+TEAM, PLACE = range(2)
 
 _SPINS_A_YIELD = 256
 # Some milliseconds: enough to outlast the Python between two passes.
@@ -61,10 +63,11 @@ def _without_denormals(k: Builder) -> Iterator[None]:
     k.intrinsic("x86.sse.ldmxcsr", "void", k.pointer(state))
 
 
-def _work(k: Builder, team: Value, thread: Value) -> None:
-    threads, finished = k.word(team, THREADS), Variable(k.integer(0))
+def _work(k: Builder, team: Value, threads: Value, place: Value, worker: Value) -> None:
+    """Run tasks until no range has any left. `worker` numbers this thread's scratch."""
+    finished = Variable(k.integer(0))
     with k.loop(0, threads) as distance:
-        index = ((thread + distance) % threads) * SPACING + RANGES
+        index = ((place + distance) % threads) * SPACING + RANGES
         state = _read(k, team, index)
         more = Variable((state & 0xFFFFFFFF) < (state >> 32))
         with k.when(more.get()), k.repeat_while(more):
@@ -72,7 +75,7 @@ def _work(k: Builder, team: Value, thread: Value) -> None:
             task = claim & 0xFFFFFFFF
             # A claim that holds keeps its launch open, so only now may the job be read.
             with k.when(task < (claim >> 32)):
-                scratch = k.word(team, SCRATCH) + thread * k.word(team, SCRATCH_BYTES)
+                scratch = k.word(team, SCRATCH) + worker * k.word(team, SCRATCH_BYTES)
                 k.call(k.word(team, JOB), task, scratch)
                 finished.add(1)
             more.set(task + 1 < (claim >> 32))
@@ -81,22 +84,23 @@ def _work(k: Builder, team: Value, thread: Value) -> None:
 
 
 def lead(k: Builder) -> None:
-    """`launches` are pairs of words: a block and a number of tasks."""
+    """The caller's loop over `launches`, which are pairs of a block and a number of tasks."""
     team, launches, count = k.parameters(3)
-    threads = k.word(team, THREADS)
     with _without_denormals(k), k.loop(0, count) as number:
         block, tasks = k.word(launches, number * 2), k.word(launches, number * 2 + 1)
         for alone in k.either(tasks.equals(1)):
             if alone:
                 k.call(block, 0, k.word(team, SCRATCH))
                 continue
+            # Workers come and go between launches, as other callers do.
+            threads = _read(k, team, THREADS)
             k.set_word(team, JOB, block)
             _publish(k, team, DONE, 0)
             with k.loop(0, threads) as thread:
                 first, end = tasks * thread // threads, tasks * (thread + 1) // threads
                 _publish(k, team, thread * SPACING + RANGES, (end << 32) | first)
             _publish(k, team, EPOCH, _read(k, team, EPOCH) + 1)
-            _work(k, team, k.integer(0))
+            _work(k, team, threads, k.integer(0), k.integer(0))
             waiting, spins = Variable(k.constant("i1", 1)), Variable(k.integer(0))
             with k.repeat_while(waiting):
                 waiting.set(_read(k, team, DONE) < tasks)
@@ -105,18 +109,22 @@ def lead(k: Builder) -> None:
 
 
 def follow(k: Builder) -> None:
-    """Returns once there has been nothing to do for a while."""
-    team, thread, _ = k.parameters(3)
-    seen, spins = Variable(k.integer(-1)), Variable(k.integer(0))
+    """A worker's loop. It returns when it has no team, or has had nothing to do for a while."""
+    own, worker, _ = k.parameters(3)
+    served, seen, spins = (Variable(k.integer(0)) for _ in range(3))
     awake = Variable(k.constant("i1", 1))
     with _without_denormals(k), k.repeat_while(awake):
-        epoch = _read(k, team, EPOCH)
-        for is_new in k.either(epoch.differs(seen.get())):
-            if is_new:
-                seen.set(epoch)
-                spins.set(0)
-                _work(k, team, thread)
-            else:
-                _relax(k, team, spins)
-        # Nobody would wake us in the middle of a plan, however long a serial launch takes.
-        awake.set((spins.get() < _SPINS_BEFORE_SLEEP) | _read(k, team, RUNNING).differs(0))
+        team = _read(k, own, TEAM)
+        awake.set(team.differs(0))
+        with k.when(awake.get()):
+            epoch = _read(k, team, EPOCH)
+            for is_new in k.either(epoch.differs(seen.get()) | team.differs(served.get())):
+                if is_new:
+                    served.set(team)
+                    seen.set(epoch)
+                    spins.set(0)
+                    _work(k, team, _read(k, team, THREADS), _read(k, own, PLACE), worker)
+                else:
+                    _relax(k, team, spins)
+            # Nobody would wake us in the middle of a plan, however long a serial launch takes.
+            awake.set((spins.get() < _SPINS_BEFORE_SLEEP) | _read(k, team, RUNNING).differs(0))

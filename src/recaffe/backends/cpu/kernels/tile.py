@@ -11,15 +11,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from recaffe.backends.cpu.codegen.builder import Builder, Value, Variable
-from recaffe.backends.cpu.codegen.jit import Kernel
-from recaffe.backends.cpu.codegen.target import Target
 from recaffe.backends.cpu.kernels.launch import Call, ceil_div
+from recaffe.codegen.builder import Builder, Value, Variable
+from recaffe.codegen.jit import Kernel
+from recaffe.codegen.target import Target
 
 # A run is three words: its offset in A, its offset in a panel of B, and its number of steps.
 RUN_BYTES = 24
 # In place of a first row: leave the results in C.
-UNFINISHED = -1
+NO_EPILOGUE = -1
 _CACHE_LINE = 64
 
 
@@ -112,7 +112,7 @@ def multiply_call(
     a_step: int,
     panel_bytes: int,
     c_steps: tuple[int, int, int],
-    finish: Call | None = None,
+    epilogue: Call | None = None,
     rows_outer: bool = False,
     a_ahead_step: int = 0,
 ) -> Call:
@@ -141,7 +141,7 @@ def multiply_call(
         "c_step": c_steps[0],
         "c_tile_step": c_steps[1],
         "c_panel_step": c_steps[2],
-        "finish": finish or 0,
+        "epilogue": epilogue or 0,
         "a_ahead_step": min(a_ahead_step, _CACHE_LINE),
     }
     return Call(Kernel(multiply_kernel, (rows_outer,)), arguments)
@@ -150,15 +150,15 @@ def multiply_call(
 def multiply_kernel(k: Builder, rows_outer: bool) -> None:
     """`table` has each row's offset from `a`, and a tile of spare entries that can be read.
 
-    `b` and `c` are at the first panel. `first_row` and `first_column` tell the finishing kernel
-    where the block's first row and the column of panel 0 belong. `wishes`, unless it is 0, lists
-    what the first tiles prefetch instead: their number, then an address and a step for each.
+    `b` and `c` are at the first panel. `first_row` and `first_column` tell the epilogue
+    where the block's first row and the column of panel 0 belong. `prefetches`, unless it is 0,
+    lists what the first tiles prefetch instead: their number, then each one's address and step.
     """
     table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(13)
-    runs, runs_end, accumulate, first_row, first_column, wishes = rest
-    wish, wishes_left = k.variable(wishes + 8), k.variable(k.integer(0))
-    with k.when(wishes.differs(0)):
-        wishes_left.set(k.word(wishes, 0))
+    runs, runs_end, accumulate, first_row, first_column, prefetches = rest
+    next_prefetch, prefetches_left = k.variable(prefetches + 8), k.variable(k.integer(0))
+    with k.when(prefetches.differs(0)):
+        prefetches_left.set(k.word(prefetches, 0))
     height, width = k.argument("tile_rows"), k.argument("width")
     tiles = (count + height - 1) // height
     share = k.min((width * 4 + tiles - 1) // tiles, _CACHE_LINE)
@@ -177,16 +177,16 @@ def multiply_kernel(k: Builder, rows_outer: bool) -> None:
             ahead = lines + k.argument("panel_bytes") + tile * share * k.word(runs, 2)
             ahead_step = share
         wanted = [k.variable(ahead), k.variable(ahead_step)]
-        with k.when(wishes_left.get() > 0):
+        with k.when(prefetches_left.get() > 0):
             for index, variable in enumerate(wanted):
-                variable.set(k.word(wish.get(), index))
-            wish.add(16)
-            wishes_left.add(-1)
+                variable.set(k.word(next_prefetch.get(), index))
+            next_prefetch.add(16)
+            prefetches_left.add(-1)
         variant = k.select((panel + 1).equals(k.argument("panels")), height, 0) + rows - 1
         kernel = k.word(k.argument("tiles"), variant)
         prefetch = wanted[0].get(), wanted[1].get(), int(not rows_outer)
         k.call(kernel, table + row * 8, a, lines, place, runs, runs_end, accumulate, *prefetch)
-        with k.when(first_row.differs(UNFINISHED)):
+        with k.when(first_row.differs(NO_EPILOGUE)):
             columns = k.min(k.argument("columns") - panel * width, width)
             where = first_row + row, rows, first_column + panel * width, columns
-            k.call(k.argument("finish"), place, k.argument("c_step"), *where)
+            k.call(k.argument("epilogue"), place, k.argument("c_step"), *where)

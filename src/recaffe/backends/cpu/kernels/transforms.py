@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from recaffe.backends.cpu.codegen.access import Access, read
-from recaffe.backends.cpu.codegen.builder import Builder, Value
+from recaffe.codegen.access import Access, read
+from recaffe.codegen.builder import Builder, Value
 
 # By the side of a tile, besides infinity: 0, any other lone point, then opposite pairs.
 # Near-reciprocal points round least.

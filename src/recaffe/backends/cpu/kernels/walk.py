@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from recaffe.backends.cpu.codegen.access import Access, first_lanes
-from recaffe.backends.cpu.codegen.builder import Builder, Operand, Value, Variable
 from recaffe.backends.cpu.kernels.launch import Machine, ceil_div, round_up
+from recaffe.codegen.access import Access, first_lanes
+from recaffe.codegen.builder import Builder, Operand, Value, Variable
 from recaffe.graph.ops import Shape
 from recaffe.graph.views import View, merge_axes
 

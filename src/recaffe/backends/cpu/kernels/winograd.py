@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import math
 
-from recaffe.backends.cpu.codegen.builder import Builder
-from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.kernels.contraction import share
-from recaffe.backends.cpu.kernels.finish import Epilogue
+from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.launch import (
     Call,
     Launch,
@@ -36,6 +34,8 @@ from recaffe.backends.cpu.kernels.winograd_stages import (
     products_launch,
     transform_call,
 )
+from recaffe.codegen.builder import Builder
+from recaffe.codegen.jit import Kernel
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.views import View
 

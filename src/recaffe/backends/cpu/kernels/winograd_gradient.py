@@ -7,8 +7,6 @@ sums are small, every thread has its own, and no plane passes from one core to a
 
 from __future__ import annotations
 
-from recaffe.backends.cpu.codegen.builder import Builder
-from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.kernels.contraction import share
 from recaffe.backends.cpu.kernels.launch import (
     Call,
@@ -35,6 +33,8 @@ from recaffe.backends.cpu.kernels.winograd_stages import (
     products_launch,
     transform_call,
 )
+from recaffe.codegen.builder import Builder
+from recaffe.codegen.jit import Kernel
 from recaffe.graph.ops import Window
 from recaffe.graph.views import View
 

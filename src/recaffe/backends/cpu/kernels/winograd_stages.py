@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from recaffe.backends.cpu.codegen.builder import Builder, Operand, Value
-from recaffe.backends.cpu.codegen.jit import Kernel
 from recaffe.backends.cpu.kernels.contraction import share
-from recaffe.backends.cpu.kernels.finish import Epilogue, finish_call
+from recaffe.backends.cpu.kernels.epilogue import Epilogue, epilogue_call
 from recaffe.backends.cpu.kernels.launch import (
     Call,
     Launch,
@@ -17,10 +15,12 @@ from recaffe.backends.cpu.kernels.launch import (
     round_up,
 )
 from recaffe.backends.cpu.kernels.tile import (
+    NO_EPILOGUE,
     RUN_BYTES,
-    UNFINISHED,
 )
 from recaffe.backends.cpu.kernels.transforms import Transform, spare_bytes, transform_kernel
+from recaffe.codegen.builder import Builder, Operand, Value
+from recaffe.codegen.jit import Kernel
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.views import View
 
@@ -103,7 +103,7 @@ class Tiling:
         steps = {"source_step": planes.plane, "source_ahead": 128, "target_step": row_bytes}
         arguments = self._arguments() | {
             "transform": transform_call(transform, None, **steps),
-            "finish": finish_call(epilogue.by_pixel(), self.outputs),
+            "epilogue": epilogue_call(epilogue.by_pixel(), self.outputs),
             "channels": channels,
             "row_bytes": row_bytes,
             "tile_bytes": planes.tile,
@@ -189,7 +189,7 @@ def collect_kernel(k: Builder) -> None:
         with k.loop(0, k.min(k.argument("height") - y, side)) as row:
             where = (top + row) * k.argument("width") + x, k.min(k.argument("width") - x, side)
             line = pixels + row * side * row_bytes
-            k.call(k.argument("finish"), line, row_bytes, *where, 0, k.argument("channels"))
+            k.call(k.argument("epilogue"), line, row_bytes, *where, 0, k.argument("channels"))
 
 
 def stage_kernel(k: Builder) -> None:
@@ -230,7 +230,7 @@ def multiply_batch(
     b, c = b + first * k.argument("panel_bytes"), c + first * k.argument("c_panel_step")
     runs_end = runs + k.argument("run_count") * RUN_BYTES
     block = k.argument("table"), rows, a, b, c, first, last
-    k.call(k.argument("multiply"), *block, runs, runs_end, accumulate, UNFINISHED, 0, 0)
+    k.call(k.argument("multiply"), *block, runs, runs_end, accumulate, NO_EPILOGUE, 0, 0)
 
 
 def products_launch(machine: Machine, arguments: dict[str, Any], name: str) -> Launch:

@@ -25,4 +25,4 @@ FOR_EACH_LINE
 END_OF_LINES
 
 EACH(r, RUN) { const index_t place = first + r; if (place < length) PRELOAD(held[r]) }
-EACH(r, RUN) { const index_t place = first + r; if (place < length) FINISH(sums[r], held[r]) }
+EACH(r, RUN) { const index_t place = first + r; if (place < length) EPILOGUE(sums[r], held[r]) }

@@ -24,4 +24,4 @@ for (index_t number = worker; number < runs; number += workers) {
         sums[tap][l] += seen[SEEN((int)r, (int)tap)][l] * outputs[r][l];
     }
 }
-EACH(tap, TAPS) FINISH(sums[tap], held)
+EACH(tap, TAPS) EPILOGUE(sums[tap], held)

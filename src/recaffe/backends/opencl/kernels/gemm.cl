@@ -188,5 +188,5 @@ WATCH(probe == 0.0f ? 0.0f : 65536.0f)
 EACH(turn, OWN_ROWS / ROWS_AT_ONCE) {
     float held[ROWS_AT_ONCE][OWN_COLUMNS / WIDTH][HELD][WIDTH];
     AT_EACH_PLACE(PRELOAD(held[r][v]))
-    AT_EACH_PLACE(FINISH(sums[i] + j, held[r][v]))
+    AT_EACH_PLACE(EPILOGUE(sums[i] + j, held[r][v]))
 }

@@ -15,7 +15,7 @@ def template(name: str) -> str:
 
 
 def epilogue_macros(walk: Walk, epilogue: Epilogue) -> dict[str, object]:
-    """PRELOAD fills `float held[HELD][WIDTH]`, and FINISH stores what becomes of WIDTH values.
+    """PRELOAD fills `float held[HELD][WIDTH]`, and EPILOGUE stores what becomes of WIDTH values.
 
     A store may lie over an operand, so no compiler moves a load above one. Preloading for several
     places before finishing any lets the loads overlap.
@@ -27,12 +27,12 @@ def epilogue_macros(walk: Walk, epilogue: Epilogue) -> dict[str, object]:
         for n, view in enumerate(streams)
     ]
     operands = [f"(held)[{streams.index(x)}][l]" if x in streams else x for x in epilogue.operands]
-    finish = walk.map(epilogue.expression, ["(values)[l]", *operands], epilogue.outputs)
+    stores = walk.map(epilogue.expression, ["(values)[l]", *operands], epilogue.outputs)
     return {
         "WIDTH": walk.width,
         "HELD": max(len(streams), 1),
         "PRELOAD(held)": f"{{ {' '.join(loads)} }}",
-        "FINISH(values, held)": finish,
+        "EPILOGUE(values, held)": stores,
     }
 
 

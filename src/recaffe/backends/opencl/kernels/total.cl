@@ -24,4 +24,4 @@ if (sharer == 0) {
     EACH(other, SHARERS - 1) EACH(l, WIDTH) total[l] += totals[l][THREAD + (other + 1) * OWNERS];
 }
 #endif
-if (i < count && sharer == 0) FINISH(total, held)
+if (i < count && sharer == 0) EPILOGUE(total, held)

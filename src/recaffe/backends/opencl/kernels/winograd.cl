@@ -30,4 +30,4 @@ EACH(a, TO) {
 }
 
 EACH(a, TO) EACH(b, TO) { TARGET(a, b) if (inside) PRELOAD(held[a][b]) }
-EACH(a, TO) EACH(b, TO) { TARGET(a, b) if (inside) FINISH(results[a] + b, held[a][b]) }
+EACH(a, TO) EACH(b, TO) { TARGET(a, b) if (inside) EPILOGUE(results[a] + b, held[a][b]) }

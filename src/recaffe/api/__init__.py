@@ -1,1 +1,0 @@
-"""The API for new programs. Its public names are those of `recaffe` itself."""

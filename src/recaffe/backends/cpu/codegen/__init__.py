@@ -1,1 +1,0 @@
-"""From Python functions that describe kernels to machine code."""

@@ -1,0 +1,103 @@
+"""The last part of every heavy kernel: from a block of results in the cache, through the fused
+map, to the outputs. It is a function of its own, so that no heavy kernel is compiled twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from recaffe.backends.cpu.kernels import walk
+from recaffe.backends.cpu.kernels.elementwise import lifted
+from recaffe.backends.cpu.kernels.launch import Call
+from recaffe.backends.cpu.kernels.scalars import evaluate, read_parameters
+from recaffe.codegen.access import Access, read, write
+from recaffe.codegen.builder import Builder, Value
+from recaffe.codegen.jit import Kernel
+from recaffe.graph.ops import Shape
+from recaffe.graph.scalar import COPY, Expression
+from recaffe.graph.views import View, channels_last, merge_axes
+
+
+class Epilogue(NamedTuple):
+    """A map whose operand 0 is a kernel's result. The other operands have the outputs' shape."""
+
+    expression: Expression
+    operands: Sequence[View]
+    outputs: Sequence[View]
+
+    @classmethod
+    def of(
+        cls, expression: Expression, operands: Sequence[View], outputs: Sequence[View]
+    ) -> Epilogue:
+        shape = outputs[0].shape
+        spread = [
+            v._replace(shape=shape, strides=v.broadcast_strides(len(shape))) for v in operands
+        ]
+        return cls(expression, spread, outputs)
+
+    @classmethod
+    def into(cls, output: View) -> Epilogue:
+        return cls(COPY, (), [output])
+
+    @property
+    def shape(self) -> Shape:
+        return self.outputs[0].shape
+
+    def viewed(self, change: Callable[[View], View]) -> Epilogue:
+        return Epilogue(
+            self.expression, [*map(change, self.operands)], [*map(change, self.outputs)]
+        )
+
+    def by_pixel(self) -> Epilogue:
+        """With the channels, which are a kernel's columns, on the last axis."""
+        order = channels_last(len(self.shape))
+        return self.viewed(lambda view: view.permute(order))
+
+
+def epilogue_call(epilogue: Epilogue, rows_ahead: int) -> Call:
+    """Columns are the last axis, and rows are the others in order.
+
+    While it works on one row, the kernel prefetches the row so many further on.
+    """
+    views = [*epilogue.operands, *epilogue.outputs]
+    *shape, columns = epilogue.shape
+    loops = merge_axes(tuple(shape), [view.strides for view in views])
+    inner = columns, tuple([view.strides[-1] if columns > 1 else 1 for view in views])
+    general, parameters = lifted(epilogue.expression)
+    steps = loops[-1][1] if loops else (0,) * len(views)
+    arguments = walk.operand_arguments(views, inner) | parameters
+    arguments["loops"] = walk.loop_table(loops, views)
+    for index, (view, step) in enumerate(zip(views, steps, strict=True)):
+        arguments[f"ahead{index}"] = rows_ahead * step * view.item_size
+    streams = tuple([step > 0 for step in steps])
+    return Call(Kernel(epilogue_kernel, (general, walk.accesses(views, inner), streams)), arguments)
+
+
+def epilogue_kernel(
+    k: Builder, expression: Expression, kinds: tuple[Access, ...], streams: tuple[bool, ...]
+) -> None:
+    source, source_step, first_row, rows, first_column, columns = k.parameters(6)
+    count = len(kinds) - len(expression.results)
+    starts, steps = walk.operand_steps(k, kinds)
+    starts = [start + first_column * step for start, step in zip(starts, steps, strict=True)]
+    parameters = read_parameters(k, expression)
+    line = k.variable(source)
+
+    with walk.rows(k, k.argument("loops"), first_row, first_row + rows, starts) as addresses:
+
+        def body(at: Value, mask: Value | None) -> None:
+            places = [
+                (kind, a + at * s, s) for kind, a, s in zip(kinds, addresses, steps, strict=True)
+            ]
+            operands = [k.load(k.vector(), line.get(), at * 4)]
+            operands += [read(k, *place, mask) for place in places[:count]]
+            results = evaluate(k, expression, operands, parameters)
+            for value, (kind, address, step) in zip(results, places[count:], strict=True):
+                write(k, kind, value, address, step, mask)
+            for index, (kind, address, _) in enumerate(places):
+                if streams[index] and kind.mode == "dense":
+                    k.prefetch(address, k.argument(f"ahead{index}"), False, index >= count)
+
+        walk.vectors(k, k.integer(0), columns, body)
+        line.add(source_step)

@@ -1,0 +1,112 @@
+"""A CUDA GPU: its memory, its stream and its copies."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recaffe.backends.base import Backend, Memory
+from recaffe.backends.cuda.trials import Trials
+from recaffe.backends.gpu.dialect import CUDA
+from recaffe.backends.gpu.kernel import Target
+from recaffe.backends.gpu.maps import map_launch
+from recaffe.graph.scalar import COPY
+from recaffe.graph.tensor import ITEM_SIZES
+from recaffe.graph.views import View
+
+if TYPE_CHECKING:
+    from recaffe.backends.cuda.runtime import Allocation, Runtime
+
+# Each precision's type for operands, and the compute capability that it needs.
+PRECISIONS = {
+    "float32": ("float32", 0),
+    "tf32": ("float32", 80),
+    "fp16": ("float16", 0),
+    "bf16": ("bfloat16", 80),
+}
+# kDLCUDA in dlpack.h.
+_DLPACK_CUDA = 2
+
+
+class CudaDevice(Backend):
+    asynchronous = True
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.stream = runtime, runtime.stream
+        self.name = f"cuda:{runtime.index}"
+        self.dlpack_device = _DLPACK_CUDA, runtime.index
+        self.precisions = [n for n, (_, least) in PRECISIONS.items() if runtime.capability >= least]
+        self.target = Target(CUDA, runtime.units)
+        self.trials = Trials(self, runtime)
+
+    def properties(self) -> dict[str, object]:
+        runtime = self.runtime
+        return {
+            "Name": runtime.model,
+            "Major revision number": runtime.capability // 10,
+            "Minor revision number": runtime.capability % 10,
+            "Total global memory": runtime.total_bytes,
+            "Number of multiprocessors": runtime.units,
+            "Precisions": ", ".join(self.precisions),
+            **runtime.versions,
+        }
+
+    def allocate(self, size: int) -> Allocation:
+        with self.runtime.current():
+            return self.runtime.allocate(size)
+
+    def memory(self) -> Memory:
+        with self.runtime.current():
+            return self.runtime.memory()
+
+    def synchronize(self) -> None:
+        self.runtime.synchronize()
+
+    def upload(self, target: View, source: NDArray[Any]) -> None:
+        if target.dtype == "bfloat16":
+            wide = self.empty(target.shape)
+            self.upload(wide, source)
+            self.copy(wide, target)
+            return
+        array = np.ascontiguousarray(source, target.dtype)
+        if array.size != target.size:
+            array = np.ascontiguousarray(np.broadcast_to(array, target.shape))
+        with self.runtime.current():
+            self.runtime.upload(_address(target), array.reshape(-1).view(np.uint8))
+
+    def download(self, source: View, target: NDArray[Any]) -> None:
+        dtype = target.dtype.name
+        if dtype not in ITEM_SIZES:
+            known = np.empty(source.shape, "int32" if source.dtype == "int32" else "float32")
+            self.download(source, known)
+            target[...] = known
+        elif source.dtype != dtype or not source.is_dense():
+            dense = self.empty(source.shape, dtype)
+            self.copy(source, dense)
+            self.download(dense, target)
+        elif source.size:
+            with self.runtime.current():
+                self.runtime.copy(target.ctypes.data, _address(source), target.nbytes)
+            self.synchronize()
+
+    def copy(self, source: View, target: View) -> None:
+        runtime = self.runtime
+        if not source.size:
+            return
+        with runtime.current():
+            if source.dtype == target.dtype and source.is_dense():
+                runtime.copy(_address(target), _address(source), source.size * source.item_size)
+            else:
+                launches = [map_launch(self.target, COPY, [source], [target])]
+                runtime.load(launches)
+                runtime.start(launches, _address)
+
+    def export(self, view: View, owner: object, request: dict[str, Any]) -> Any:
+        with self.runtime.current():
+            return self.runtime.export(_address(view), view, owner, request)
+
+
+def _address(view: View) -> int:
+    return int(view.memory.address + view.offset * view.item_size)

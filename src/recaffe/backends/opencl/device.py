@@ -1,0 +1,148 @@
+"""One OpenCL device: its queue, its memory and its built kernels."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from recaffe.backends.base import Backend, Memory
+from recaffe.backends.gpu.dialect import OPENCL
+from recaffe.backends.gpu.kernel import Target
+from recaffe.backends.gpu.maps import map_launch
+from recaffe.backends.gpu.overflow import Overflow
+from recaffe.backends.opencl.executable import Lowered, OpenClExecutable
+from recaffe.backends.opencl.failures import explained
+from recaffe.backends.opencl.hardware import Hardware
+from recaffe.backends.opencl.memory import Allocator, DeviceMemory
+from recaffe.backends.opencl.programs import Programs
+from recaffe.backends.opencl.transfers import StagedTransfers, Transfers
+from recaffe.errors import DeviceError
+from recaffe.graph.scalar import COPY
+from recaffe.graph.views import View
+
+_LEAST_GROUP_SIZE = 64
+_FP16 = {"float": "storage", "half": "arithmetic", "tensor": "arithmetic on tensor cores"}
+
+
+class OpenClDevice(Backend):
+    """`hardware` may claim less than the device has."""
+
+    asynchronous = True
+
+    def __init__(self, name: str, device: cl.Device, hardware: Hardware | None = None) -> None:
+        self.name, self.device = name, device
+        self.hardware = hardware = hardware or Hardware.of(device)
+        if hardware.group_size < _LEAST_GROUP_SIZE:
+            raise DeviceError(
+                f"{name} ({device.name}) runs {hardware.group_size} work-items in a group, and our "
+                f"kernels need {_LEAST_GROUP_SIZE}; choose another device"
+            )
+        self.identity = f"{device.name}\n{device.platform.version}\n{device.driver_version}"
+        self.target = Target(OPENCL, hardware.units, hardware.group_size)
+        with explained(name):
+            self._context = context = cl.Context([device])
+            self.queue = cl.CommandQueue(context)
+            is_shared = bool(device.host_unified_memory)
+            self.transfers = (Transfers if is_shared else StagedTransfers)(self.queue)
+        self.programs = Programs(name, context, self.identity, hardware.prologue)
+        self._allocator = Allocator(name, context, hardware.memory_bytes, is_shared)
+        # The alarms of the FP16 programs that have run since the host last looked.
+        self.unchecked: set[Overflow] = set()
+        self._process = os.getpid()
+        atexit.register(self._drain)
+
+    @functools.cached_property
+    def timed_queue(self) -> cl.CommandQueue:
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        return cl.CommandQueue(self._context, properties=profiling)
+
+    def properties(self) -> dict[str, object]:
+        device = self.device
+        return {
+            "Name": device.name.strip(),
+            "Kind": "CPU" if self.hardware.is_cpu else "GPU",
+            "Driver": f"{device.platform.name} {device.driver_version}",
+            "Total global memory": device.global_mem_size,
+            "Total shared memory per block": device.local_mem_size,
+            "Maximum threads per block": device.max_work_group_size,
+            "Number of multiprocessors": device.max_compute_units,
+            "Shares the host's memory": "Yes" if device.host_unified_memory else "No",
+            "FP16": _FP16[self.hardware.fp16_engine],
+        }
+
+    def allocate(self, size: int) -> DeviceMemory:
+        return self._allocator.allocate(size)
+
+    def memory(self) -> Memory:
+        return Memory(self._allocator.total - self._allocator.used, self._allocator.total)
+
+    def upload(self, target: View, source: NDArray[Any]) -> None:
+        self._check_process()
+        if target.size:
+            array = np.ascontiguousarray(np.broadcast_to(source, target.shape), target.dtype)
+            with explained(self.name):
+                self.transfers.write(*_place(target), array.reshape(-1).view(np.uint8))
+
+    def download(self, source: View, target: NDArray[Any]) -> None:
+        self._check_process()
+        self._check_alarms()
+        if not source.size:
+            return
+        if not source.is_dense():
+            source, strided = self.empty(source.shape, source.dtype), source
+            self.copy(strided, source)
+        array = target if target.dtype == source.dtype else np.empty(source.shape, source.dtype)
+        with explained(self.name):
+            self.transfers.read(*_place(source), array.reshape(-1).view(np.uint8))
+        if array is not target:
+            target[...] = array
+
+    def copy(self, source: View, target: View) -> None:
+        if source.size:
+            launch = map_launch(self.target, COPY, [source], [target])
+            executable = OpenClExecutable(self, [Lowered([launch])])
+            executable.bind(())
+            executable.run(None)
+
+    def spoil(self, view: View) -> None:
+        """Fill a view's whole allocation with bits that are NaN in every float type."""
+        with explained(self.name):
+            buffer = view.memory.buffer
+            cl.enqueue_fill_buffer(
+                self.queue, buffer, np.array([-1], np.int32), 0, buffer.size // 4 * 4
+            )
+
+    def synchronize(self) -> None:
+        self._check_process()
+        with explained(self.name):
+            self.queue.finish()
+        self._check_alarms()
+
+    def _check_alarms(self) -> None:
+        alarms, self.unchecked = self.unchecked, set()
+        for overflow in alarms:
+            overflow.check()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                f"{self.name} was opened before this process forked, and OpenCL drivers do not "
+                "survive that. Start workers with multiprocessing's 'spawn', or fork first"
+            )
+
+    def _drain(self) -> None:
+        """Drivers crash when they are unloaded with kernels under way."""
+        if os.getpid() == self._process:
+            with contextlib.suppress(cl.Error):
+                self.queue.finish()
+
+
+def _place(view: View) -> tuple[cl.Buffer, int]:
+    return view.memory.buffer, view.offset * view.item_size

@@ -1,0 +1,1 @@
+"""BVLC Caffe's actions and tools, one module each."""

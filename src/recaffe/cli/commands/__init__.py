@@ -1,0 +1,1 @@
+"""recaffe's own commands, one module each."""

@@ -1,0 +1,73 @@
+"""Classify image files, prepared exactly as the model's were in training.
+
+A training definition gives the size, colour, mean, crop and scale, with the data that it names.
+For a deploy definition, give them as flags.
+"""
+
+import argparse
+import json
+import math
+import os
+
+from recaffe.cli.flags import Parser, at_least
+from recaffe.cli.shared import devices, images, models
+from recaffe.errors import DivergenceError, UsageError
+from recaffe.runtime.model import load
+from recaffe.vision.folders import image_files
+from recaffe.workflows.classify import best, class_count, labels_for, scored
+
+QUIET = True
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("model", metavar="TRAIN_VAL", help="a training or deploy definition")
+    parser.add_argument("weights", metavar="WEIGHTS", help="the caffemodel")
+    images.add_arguments(parser)
+    parser.add_argument("--labels", metavar="FILE", help="the classes' names, one a line")
+    parser.add_argument("--top", type=at_least(1), default=3, help="classes to show for an image")
+    parser.add_switch("json", "print a line of JSON for each image")
+    parser.add_argument("--output", metavar="BLOB", help="the scores, if there are several outputs")
+    parser.add_argument(
+        "--shape", type=images.shape, metavar="C,H,W", help="the records', if the data is gone"
+    )
+    images.add_preparation_flags(parser)
+    models.add_state_flags(parser)
+    devices.add_flags(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    if flags.shape and len(flags.shape) != 3:
+        raise UsageError("--shape takes channels, height and width, as in --shape=3,256,256.")
+    model = load(
+        flags.model,
+        flags.weights,
+        device=devices.one_device(flags),
+        precision=flags.precision,
+        outputs=flags.output,
+        level=flags.level,
+        stages=flags.stage,
+        shape=flags.shape,
+        **images.preparation(flags),
+    )
+    model.read_images([])  # Refuses a model that does not say how images are prepared.
+    count = class_count(model, flags.model)
+    names = labels_for(flags.labels, count) if flags.labels else [*map(str, range(count))]
+
+    files = image_files(flags.images)
+    widths = max(len(_shown(file)) for file in files), min(max(map(len, names)), 24)
+    for file, scores in scored(model, files, flags.batch):
+        top = [(index, float(str(scores[index]))) for index in best(scores, flags.top)]
+        if not all(math.isfinite(score) for _, score in top):
+            raise DivergenceError(f"{flags.weights} gives {file} scores that are not finite.")
+        if flags.json:
+            entries = [{"class": i, "label": names[i], "score": score} for i, score in top]
+            print(json.dumps({"file": file, "top": entries}))
+        else:
+            cells = (f"{score:.4f} {names[index]:{widths[1]}}" for index, score in top)
+            print(f"{_shown(file):{widths[0]}}", "  ".join(cells).rstrip(), sep="  ")
+
+
+def _shown(file: str) -> str:
+    """A name that can be printed, and that stays on its line."""
+    text = os.fsencode(file).decode(errors="replace")
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Measuring what a net needs to run in int8."""

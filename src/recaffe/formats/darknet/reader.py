@@ -1,0 +1,29 @@
+"""The reader of Darknet's models."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from recaffe.formats.caffe.weights import StoredLayer
+from recaffe.formats.darknet.convert import DarknetModel, read_darknet
+from recaffe.formats.darknet.weights import read_darknet_weights
+from recaffe.formats.files import PathLike
+from recaffe.formats.model_file import ImageSettings, ModelFile
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DarknetFile(ModelFile):
+    darknet: DarknetModel
+
+    def read_weights(self, path: PathLike) -> list[StoredLayer]:
+        """A .weights file has no names or shapes, so needs its .cfg. Saved again, it is Caffe's."""
+        if Path(path).suffix.lower() in (".caffemodel", ".h5"):
+            return super().read_weights(path)
+        return read_darknet_weights(path, self.darknet)
+
+
+def read_model(path: str) -> DarknetFile:
+    model = read_darknet(path)
+    images = ImageSettings(letterbox=model.letterbox, rgb=True, scale=1 / 255)
+    return DarknetFile(path, model.definition, images, darknet=model)

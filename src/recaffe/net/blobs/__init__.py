@@ -1,0 +1,1 @@
+"""Blobs, and the two homes of their values."""

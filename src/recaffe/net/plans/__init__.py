@@ -1,0 +1,1 @@
+"""Cutting passes into segments, compiling them, and running and caching the plans."""

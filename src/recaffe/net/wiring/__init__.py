@@ -1,0 +1,1 @@
+"""From a definition to layers joined by blobs, and from those to the op graph."""

@@ -1,0 +1,1 @@
+"""Pictures and boxes: decoding, resizing, normalising and suppressing, each written once."""

@@ -1,0 +1,1 @@
+"""Whole jobs as functions: training, tuning, and making databases."""

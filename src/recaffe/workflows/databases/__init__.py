@@ -1,0 +1,1 @@
+"""Making the databases that data layers read, and their mean images."""

@@ -1,0 +1,152 @@
+import io
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from recaffe.errors import DataError
+from recaffe.vision.decode import ENCODINGS, Decoder, encode, read_image
+from recaffe.vision.resize import resize
+from tests.support.datasets import noise, picture, planes
+
+
+def saved(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def turned(orientation, kind="JPEG"):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return saved(picture(), kind, exif=exif)
+
+
+def difference(actual, opencv):
+    expected = np.atleast_3d(opencv).transpose(2, 0, 1)
+    assert actual.shape == expected.shape
+    return np.abs(actual.astype(float) - expected).max()
+
+
+RGBA = Image.fromarray(noise(9, 7, 4))
+DEEP = noise(9, 7, 3).astype(np.uint16) * 250
+FILES = {
+    "jpeg": saved(picture(), "JPEG"),
+    "progressive": saved(picture(), "JPEG", progressive=True),
+    "grey jpeg": saved(picture().convert("L"), "JPEG"),
+    "cmyk": saved(Image.frombytes("CMYK", (7, 9), RGBA.tobytes()), "JPEG"),
+    "png": saved(picture(), "PNG"),
+    "alpha": saved(RGBA, "PNG"),
+    "grey and alpha": saved(RGBA.convert("LA"), "PNG"),
+    "palette": saved(picture().convert("P"), "PNG"),
+    "clear palette": saved(RGBA.convert("P"), "PNG"),
+    "one bit": saved(picture().convert("1"), "PNG"),
+    "16-bit grey": cv2.imencode(".png", DEEP[..., 0])[1].tobytes(),
+    "16-bit colour": cv2.imencode(".png", DEEP)[1].tobytes(),
+    "16-bit tiff": cv2.imencode(".tiff", DEEP[..., 0])[1].tobytes(),
+    "webp": saved(picture(), "WEBP", lossless=True),
+    "bmp": saved(picture(), "BMP"),
+    "ppm": saved(picture(), "PPM"),
+    "tiff": saved(picture(), "TIFF"),
+    "turned tiff": turned(3, "TIFF"),
+    "turned png": turned(6, "PNG"),
+    **{f"exif {orientation}": turned(orientation) for orientation in range(1, 9)},
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_pixels_are_opencvs(kind):
+    contents = np.frombuffer(FILES[kind], np.uint8)
+    colour, grey = (Decoder(channels).decode(FILES[kind], kind) for channels in (3, 1))
+    assert difference(colour, cv2.imdecode(contents, cv2.IMREAD_COLOR)) == 0
+    assert difference(grey, cv2.imdecode(contents, cv2.IMREAD_GRAYSCALE)) <= 1
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "grey jpeg", "alpha", "grey and alpha", "clear palette"])
+def test_stored_channels_are_opencvs(kind):
+    expected = cv2.imdecode(np.frombuffer(FILES[kind], np.uint8), cv2.IMREAD_UNCHANGED)
+    assert difference(Decoder(None).decode(FILES[kind], kind), expected) == 0
+
+
+@pytest.mark.parametrize("channels", [1, 3, None])
+def test_exif_and_16_bits_have_one_policy(channels, caplog):
+    decoder = Decoder(channels)
+    assert decoder.decode(turned(6), "turned").shape[1:] == (32, 24)
+    deep = saved(Image.fromarray(np.full((2, 2), 4000, np.uint16)), "PNG")
+    for name in ("first.png", "second.png"):
+        assert (decoder.decode(deep, name) == 15).all()
+    assert [message[:21] for message in caplog.messages] == ["first.png has 16 bits"]
+
+
+def test_a_truncated_jpeg_is_kept_and_named(tmp_path, caplog):
+    whole = saved(Image.fromarray(noise(64, 64, 3)), "JPEG")
+    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) * 2 // 3])
+    assert difference(read_image(tmp_path / "cut.jpg"), cv2.imread(str(tmp_path / "cut.jpg"))) == 0
+    assert "cut.jpg is a truncated JPEG" in caplog.text
+
+
+def declaring(side):
+    header = b"IHDR" + struct.pack(">II", side, side) + FILES["png"][24:29]
+    return FILES["png"][:12] + header + struct.pack(">I", zlib.crc32(header)) + FILES["png"][33:]
+
+
+BAD = {
+    "is empty": b"",
+    "is a GIF": saved(picture(), "GIF"),
+    "not a JPEG": b"<html>",
+    "damaged": FILES["png"][:200],
+    "floating-point": saved(picture().convert("F"), "TIFF"),
+    "limit of 150,000,000 pixels": declaring(100_000),
+    "beyond the limit": declaring(12_500),
+}
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("cause", BAD)
+def test_a_bad_image_is_named(tmp_path, cause):
+    (tmp_path / "bad.jpg").write_bytes(BAD[cause])
+    with pytest.raises(DataError, match=rf"bad\.jpg: .*{cause}"):
+        read_image(tmp_path / "bad.jpg")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_damage_raises_only_our_error():
+    random, refused = np.random.default_rng(0), 0
+    for contents in FILES.values():
+        for _ in range(20):
+            damaged = bytearray(contents)
+            damaged[random.integers(min(len(contents), 160))] = random.integers(256)
+            try:
+                Decoder(None).decode(bytes(damaged[: random.choice([300, 10**6])]), "x")
+            except DataError:
+                refused += 1
+    assert refused > 50
+
+
+def test_resizing_is_within_one_level_of_opencv():
+    random = np.random.default_rng(0)
+    for trial, (*source, height, width) in enumerate(
+        [
+            (1, 1, 5, 5),
+            (8, 8, 4, 4),
+            (9, 9, 1, 1),
+            (375, 500, 256, 256),
+            *random.integers(1, 90, (100, 4)).tolist(),
+        ]
+    ):
+        image = noise(*source, 3, seed=trial)
+        expected = cv2.resize(image, (width, height))
+        assert difference(resize(image.transpose(2, 0, 1), height, width), expected) <= 1
+        floats = image.astype(np.float32)
+        expected = cv2.resize(floats, (width, height))
+        assert difference(resize(floats.transpose(2, 0, 1), height, width), expected) < 0.01
+
+
+@pytest.mark.parametrize("extension", ENCODINGS)
+def test_opencv_reads_what_we_encode(extension):
+    contents = np.frombuffer(encode(planes(picture(64, 64)), extension), np.uint8)
+    loss = 16 if ENCODINGS[extension][0] == "JPEG" else 0
+    assert difference(planes(picture(64, 64)), cv2.imdecode(contents, cv2.IMREAD_COLOR)) <= loss
