@@ -17,15 +17,15 @@ import numpy as np
 from benchmarks import nets
 from benchmarks.report import Row, Table
 from recaffe.backends.base import Options
+from recaffe.backends.convolution.problem import ConvolutionProblem
 from recaffe.backends.cpu import algorithms, open_device
-from recaffe.backends.cpu.algorithms import Problem
 from recaffe.backends.cpu.trial import EVICTING_BYTES, time_convolution
 from recaffe.graph.ops import Window
 
 _DIRECTIONS: tuple[Literal["forward", "data", "weights"], ...] = ("forward", "data", "weights")
 
 
-def problems(name: str, train: bool) -> Iterator[Problem]:
+def problems(name: str, train: bool) -> Iterator[ConvolutionProblem]:
     shapes: dict[str, nets.Shape] = {}
     for layer in nets.layers(name, train):
         if layer.type == "Convolution":
@@ -35,11 +35,13 @@ def problems(name: str, train: bool) -> Iterator[Problem]:
             for direction in _DIRECTIONS[: 3 if train else 1]:
                 is_wanted = direction != "data" or layer.bottoms[0] != "data"
                 if is_wanted and not groups == x[1] > 1:
-                    yield Problem(direction, x, layer.shape, window, groups, "float32", not train)
+                    yield ConvolutionProblem(
+                        direction, x, layer.shape, window, groups, "float32", not train
+                    )
         shapes[layer.top] = layer.shape
 
 
-def onednn_seconds(problem: Problem) -> float:
+def onednn_seconds(problem: ConvolutionProblem) -> float:
     import torch
 
     layout = torch.channels_last if len(problem.x) == 4 else torch.channels_last_3d

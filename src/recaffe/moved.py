@@ -51,6 +51,7 @@ _MOVED = {
     "layers.data.windows": "layers.data.window_data",
     "detection.native": "codegen.routines",
     "backends.cache": "cache",
+    "backends.cpu.quantize": "graph.passes.quantize",
     "backends.reference.windows": "backends.reference.spatial",
     "export.onnx.windows": "convert.to_onnx.spatial",
     "export.onnx": "convert.to_onnx",

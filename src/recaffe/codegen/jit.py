@@ -114,7 +114,7 @@ _machine = functools.cache(_new_machine)
 @functools.cache
 def _source_digest() -> str:
     package = Path(__file__).parent.parent
-    folders = "codegen", "backends/cpu", "graph"
+    folders = "codegen", "backends/cpu", "backends/convolution", "graph"
     paths = sorted(path for folder in folders for path in (package / folder).rglob("*.py"))
     digests = [_file_digest(str(path)) for path in paths]
     return hashlib.sha256(f"{llvmlite.__version__} {digests}".encode()).hexdigest()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from recaffe.backends.convolution.problem import ConvolutionProblem
 from recaffe.backends.cpu.kernels.launch import Machine, ceil_div
 from recaffe.backends.cpu.kernels.tile import panel_vectors
 from recaffe.backends.cpu.kernels.transforms import SIDES
-from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import ITEM_SIZES
 
 # Costs are in vector multiply-adds. These were fitted to `python -m benchmarks.kernels`.
@@ -20,39 +20,6 @@ _INPUT_TRANSFORM = 9
 _OUTPUT_TRANSFORM = 8
 # What a tile loses at its start and end, in steps.
 _TILE_OVERHEAD = 4
-
-
-class ConvolutionProblem(NamedTuple):
-    """`x` and `y` are the shapes of the forward pass's input and output, whatever the direction."""
-
-    direction: Literal["forward", "data", "weights"]
-    x: Shape
-    y: Shape
-    window: Window
-    groups: int
-    # What a direct product would multiply.
-    dtype: str
-    # Whether the weights are prepared once, rather than on every run.
-    stable: bool
-
-    def __str__(self) -> str:
-        shapes = " to ".join("x".join(map(str, shape)) for shape in (self.x, self.y))
-        names = ("kernel", "stride", "pad", "dilation")
-        window = ", ".join(
-            f"{n} {'x'.join(map(str, v))}" for n, v in zip(names, self.window, strict=True)
-        )
-        use = "inference" if self.stable else "training"
-        return f"{self.direction} {shapes}, {window}, {self.groups} groups, {self.dtype} {use}"
-
-    @property
-    def flops(self) -> int:
-        return 2 * math.prod(self.y) * self.x[1] // self.groups * math.prod(self.window.kernel)
-
-    @property
-    def sides(self) -> tuple[int, int, Shape]:
-        """A group's channels read and written, and the shape written."""
-        read, written = (self.y, self.x) if self.direction == "data" else (self.x, self.y)
-        return read[1] // self.groups, written[1] // self.groups, written
 
 
 class Algorithm(NamedTuple):

@@ -6,21 +6,23 @@ import functools
 from collections.abc import Sequence
 
 from recaffe.backends.base import Compiler, Options
+from recaffe.backends.convolution.problem import ConvolutionProblem
+from recaffe.backends.convolution.trials import Trial
 from recaffe.backends.cpu import algorithms, precision, rules
-from recaffe.backends.cpu.algorithms import Algorithm, ConvolutionProblem
+from recaffe.backends.cpu.algorithms import Algorithm
 from recaffe.backends.cpu.executable import CpuExecutable
 from recaffe.backends.cpu.kernels.launch import Launch, Machine
 from recaffe.backends.cpu.lower import lower
-from recaffe.backends.cpu.quantize import quantize
-from recaffe.backends.cpu.select import select_kernels
+from recaffe.backends.cpu.select import select_kernels, suits_int8
 from recaffe.backends.cpu.team import ThreadPool
-from recaffe.backends.cpu.trial import Trial, time_convolution
+from recaffe.backends.cpu.trial import time_convolution
 from recaffe.backends.host import HostBackend
 from recaffe.backends.pipeline import Executable, PipelineCompiler
 from recaffe.codegen.jit import Jit
 from recaffe.codegen.target import Target
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.passes.precision import heads, narrow
+from recaffe.graph.passes.quantize import quantize
 from recaffe.graph.tensor import Function, Node
 
 
@@ -49,7 +51,7 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
 
     def select(self, function: Function) -> Function:
         if self._precision == "int8":
-            function = quantize(function, self.options.ranges(function))
+            function = quantize(function, self.options.ranges(function), suits_int8)
         dtype = "float32"
         if self._precision != "float32" and precision.has_bf16(self._machine.target):
             spared = heads(function) if function.stable else ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from recaffe.backends.convolution.ops import Arrange
 from recaffe.backends.cpu import ops as cpu
 from recaffe.backends.cpu.kernels import direct, winograd, winograd_gradient
 from recaffe.backends.cpu.kernels.copy import copy_launch, map_launches, zero_launch
@@ -44,7 +45,7 @@ def lower(machine: Machine, step: Step) -> list[Launch]:
         case ops.MaxPool() if len(outputs) == 2:
             largest = Epilogue.into(outputs[0])
             return [window_launch(machine, "max", op.window, False, inputs[0], outputs[1], largest)]
-        case cpu.Dense():
+        case Arrange():
             return [copy_launch(machine, inputs[0], outputs[0])]
         case cpu.Pack():
             return packing_launches(machine, inputs[0], outputs[0], op.dtype, scratch)

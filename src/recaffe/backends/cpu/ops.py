@@ -8,11 +8,6 @@ from recaffe.graph.ops import Op, Shape, Window
 
 
 @dataclass(frozen=True)
-class Dense(Op):
-    """A copy in Caffe's order. As a node of its own, it is made once for stable weights."""
-
-
-@dataclass(frozen=True)
 class Pack(Op):
     """(groups, columns, outer, inner) as panels of words of `dtype`."""
 

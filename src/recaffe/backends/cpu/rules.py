@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from recaffe.backends.convolution.ops import Arrange
 from recaffe.backends.cpu import ops as cpu
 from recaffe.graph import ops
 from recaffe.graph.passes.layout import LayoutRules
@@ -47,6 +48,8 @@ class CpuRules(LayoutRules):
 
     def output_order(self, node: Node) -> Order | None:
         op, rank = core_of(node.op), node.outputs[0].ndim
+        if isinstance(op, Arrange):
+            return op.order
         if isinstance(op, _BY_PIXEL):
             return channels_last(rank)
         if isinstance(op, cpu.DirectWeightGradient) and math.prod(op.window.kernel) > 1:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from recaffe.backends.convolution.ops import arranged
+from recaffe.backends.convolution.problem import AnyConvolution, ConvolutionProblem
 from recaffe.backends.cpu import ops as cpu
-from recaffe.backends.cpu.algorithms import Algorithm, ConvolutionProblem
+from recaffe.backends.cpu.algorithms import Algorithm
 from recaffe.backends.cpu.kernels import gemv, winograd
 from recaffe.backends.cpu.kernels.launch import Machine, round_up
 from recaffe.backends.cpu.kernels.packing import panels_shape, per_word
@@ -17,7 +19,6 @@ from recaffe.graph.passes.fold import stable_values
 from recaffe.graph.passes.prune import rewrite
 from recaffe.graph.tensor import Function, Node, Tensor
 
-_CONVOLUTIONS = (ops.Convolution, ops.ConvolutionDataGradient, ops.ConvolutionWeightGradient)
 # With fewer channels than this, runs go along the image's rows instead.
 FEW_CHANNELS = 5
 Chooser = Callable[[ConvolutionProblem], Algorithm]
@@ -31,14 +32,14 @@ def select_kernels(function: Function, machine: Machine, dtype: str, choose: Cho
 
     def rule(node: Node) -> Tensor | None:
         op, output = node.op, node.outputs[0]
-        if isinstance(op, (*_CONVOLUTIONS, ops.MatrixProduct)):
+        if isinstance(op, AnyConvolution | ops.MatrixProduct):
             if any(value.size == 0 for value in (*node.inputs, output)):
                 return output.graph.full(output.shape, 0)
             is_stable = output in has_stable_weights
             if isinstance(op, ops.MatrixProduct):
                 return _product(node, machine, dtype, choose) if is_stable else None
             problem = _problem(node, dtype, is_stable)
-            if problem.groups == problem.x[1] == problem.y[1] > 1:
+            if problem.is_depthwise:
                 return _depthwise(node, problem)
             first, second = node.inputs
             return convolve(machine, problem, choose(problem), first, second, output.dtype)
@@ -51,32 +52,27 @@ def select_kernels(function: Function, machine: Machine, dtype: str, choose: Cho
     return rewrite(function, rule)
 
 
+def suits_int8(node: Node) -> bool:
+    """Few channels, as in a first or a depthwise layer, cannot fill a word, and stay floats."""
+    if isinstance(node.op, ops.Convolution):
+        channels = node.inputs[1].shape[1]
+        return channels >= FEW_CHANNELS and (node.op.groups == 1 or channels % 4 == 0)
+    return isinstance(node.op, ops.MatrixProduct)
+
+
 def _covers_all(window: Window, x: Tensor, y: Tensor) -> bool:
     return {*y.shape[2:]} == {1} and window.kernel == x.shape[2:] and not any(window.pad)
 
 
 def _problem(node: Node, dtype: str, stable: bool) -> ConvolutionProblem:
-    op, (first, second), (output,) = node.op, node.inputs, node.outputs
-    assert isinstance(op, _CONVOLUTIONS)
-    if isinstance(op, ops.Convolution):
-        problem = ConvolutionProblem(
-            "forward", first.shape, output.shape, op.window, op.groups, dtype, stable
-        )
-    elif isinstance(op, ops.ConvolutionDataGradient):
-        problem = ConvolutionProblem(
-            "data", output.shape, first.shape, op.window, op.groups, dtype, stable
-        )
-    else:
-        problem = ConvolutionProblem(
-            "weights", first.shape, second.shape, op.window, op.groups, dtype, False
-        )
+    (first, second), problem = node.inputs, ConvolutionProblem.of(node, dtype, stable)
     if second.dtype == "int8":
         return problem._replace(dtype=first.dtype)
     channels = problem.sides[0]
     if channels < FEW_CHANNELS:
-        fills_words = _is_planar(problem) and op.window.kernel[-1] > 1
+        fills_words = _is_planar(problem) and problem.window.kernel[-1] > 1
     else:
-        fills_words = op.groups == 1 or channels % per_word(dtype) == 0
+        fills_words = problem.groups == 1 or channels % per_word(dtype) == 0
     return problem if fills_words else problem._replace(dtype="float32")
 
 
@@ -93,7 +89,7 @@ def _product(node: Node, machine: Machine, dtype: str, choose: Chooser) -> Tenso
         if dtype == b.dtype == "float32":
             return None
         narrow = b.dtype if b.dtype == "int8" else dtype
-        return a @ b.graph.apply(cpu.Dense(), [b.transpose()], (columns, depth), narrow).transpose()
+        return a @ arranged(b, (1, 0), narrow)
     if dtype == b.dtype == "float32" and rows < min(columns, depth):
         return None
     dtype = a.dtype if b.dtype == "int8" else dtype
@@ -112,7 +108,7 @@ def _depthwise(node: Node, problem: ConvolutionProblem) -> Tensor:
     if problem.direction == "weights":
         result = output.graph.apply(cpu.DepthwiseWeightGradient(*common), node.inputs, shape)
         return result.transpose().reshape(output.shape)
-    weights = output.graph.apply(cpu.Dense(), [second.reshape(shape[::-1]).transpose()], shape)
+    weights = arranged(second.reshape(shape[::-1]).transpose(), dtype="float32")
     op = cpu.Depthwise(*common, transposed=problem.direction == "data")
     return output.graph.apply(op, [first, weights], output.shape, output.dtype)
 

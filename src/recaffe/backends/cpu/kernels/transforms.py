@@ -1,31 +1,16 @@
-"""Winograd's transforms: their matrices, and the kernel that applies one to a square of vectors.
-
-F(m, r) gives m outputs of an r-tap filter with m + r - 1 multiplications (Lavin and Gray, "Fast
-Algorithms for Convolutional Neural Networks"). The matrices follow from the points at which the
-polynomials are evaluated.
-"""
+"""The kernel that applies one of Winograd's transforms to a square of vectors."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
-
+from recaffe.backends.convolution.winograd import Matrix, matrices, transposed
 from recaffe.codegen.access import Access, read
 from recaffe.codegen.builder import Builder, Value
 
-# By the side of a tile, besides infinity: 0, any other lone point, then opposite pairs.
-# Near-reciprocal points round least.
-_POINTS = {
-    4: (0, 1, -1),
-    6: (0, 0.625, -0.625, 1.5, -1.5),
-    7: (0, 1, 0.5, -0.5, 1.75, -1.75),
-    8: (0, 0.5, -0.5, 1, -1, 2, -2),
-}
-SIDES = tuple(_POINTS)
-Matrix = list[list[float]]
+# The sides of tile that are worth having.
+SIDES = (4, 6, 7, 8)
 
 
 class Transform(NamedTuple):
@@ -37,25 +22,8 @@ class Transform(NamedTuple):
     transposed: bool = False
 
     def matrix(self) -> Matrix:
-        matrix = _matrices(self.outputs, self.taps)[self.part]
-        return [list(row) for row in zip(*matrix, strict=True)] if self.transposed else matrix
-
-
-@functools.cache
-def _matrices(outputs: int, taps: int) -> dict[str, Matrix]:
-    points = [float(point) for point in _POINTS[outputs + taps - 1]]
-    others = [np.poly([q for q in points if q != p]) for p in points]
-
-    def powers(count: int) -> Matrix:
-        return [[p**n for n in range(count)] for p in points] + [[0.0] * (count - 1) + [1.0]]
-
-    divisors = [*(np.polyval(o, p) for o, p in zip(others, points, strict=True)), 1]
-    return {
-        "input": [[*other[::-1].tolist(), 0.0] for other in others]
-        + [np.poly(points)[::-1].tolist()],
-        "weights": (np.array(powers(taps)) / np.array(divisors)[:, None]).tolist(),
-        "output": np.array(powers(outputs)).T.tolist(),
-    }
+        matrix: Matrix = getattr(matrices(self.outputs, self.taps), self.part)
+        return transposed(matrix) if self.transposed else matrix
 
 
 def _combine(k: Builder, factors: Sequence[float], values: Sequence[Value]) -> Value:

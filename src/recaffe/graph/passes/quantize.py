@@ -6,14 +6,15 @@ negative uses all 255 steps; zero is exact either way, so padding stays zero.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from recaffe.backends.cpu.select import FEW_CHANNELS
 from recaffe.graph import functions as fn
 from recaffe.graph import ops
 from recaffe.graph.passes.prune import prune, rewrite, share_repeats
 from recaffe.graph.tensor import Function, Node, Tensor
+
+_PRODUCTS = (ops.Convolution, ops.ConvolutionDataGradient, ops.MatrixProduct)
 
 
 class _Code(NamedTuple):
@@ -21,18 +22,28 @@ class _Code(NamedTuple):
     step: float
 
     @classmethod
-    def of(cls, low: float, high: float) -> _Code:
-        if low >= 0:
+    def of(cls, low: float, high: float, has_unsigned: bool) -> _Code:
+        if low >= 0 and has_unsigned:
             return cls("uint8", high / 255 or 1)
-        return cls("int8", max(-low, high) / 127)
+        return cls("int8", max(-low, high) / 127 or 1)
 
 
-def quantize(function: Function, ranges: Mapping[Tensor, tuple[float, float]]) -> Function:
+def quantize(
+    function: Function,
+    ranges: Mapping[Tensor, tuple[float, float]],
+    suits: Callable[[Node], bool],
+    has_unsigned: bool = True,
+) -> Function:
+    """Rewrite each convolution, deconvolution and product that has a range and `suits` the device.
+
+    The op stays, but its input is uint8 (only if the device `has_unsigned`) or int8, and its
+    weights are int8. Its float32 result holds the integer sums, and a map scales them.
+    """
     # By each node's output, since rewriting renames its inputs.
     codes = {
-        node.outputs[0]: _Code.of(*ranges[node.inputs[0]])
+        node.outputs[0]: _Code.of(*ranges[node.inputs[0]], has_unsigned)
         for node in function.nodes
-        if _suits(node) and node.inputs[0] in ranges
+        if isinstance(node.op, _PRODUCTS) and node.inputs[0] in ranges and suits(node)
     }
     producers: dict[Tensor, Node] = {}
     chosen: dict[Tensor, _Code] = {}
@@ -55,19 +66,22 @@ def quantize(function: Function, ranges: Mapping[Tensor, tuple[float, float]]) -
         if x in producers and isinstance(producers[x].op, ops.MaxPool):
             # Maxima lie in their input's range, and its bytes may be there already.
             code = chosen.get(producers[x].inputs[0], code)
-        axes = [0] if isinstance(node.op, ops.MatrixProduct) else range(1, weights.ndim)
-        largest = abs(weights).max(axes)
-        steps = fn.where(largest > 0, largest, 1) / 127
-        operands = encoded(x, code), (weights / steps).astype("int8")
+        rounded, steps = _rounded_weights(node.op, weights)
+        operands = encoded(x, code), rounded
         scale = (steps * code.step).reshape((y.shape[1],) + (1,) * (y.ndim - 2))
         return y.graph.apply(node.op, operands, y.shape) * scale
 
     return prune(share_repeats(rewrite(function, rule)))
 
 
-def _suits(node: Node) -> bool:
-    """Few channels, as in a first or a depthwise layer, cannot fill a word, and stay floats."""
-    if isinstance(node.op, ops.Convolution):
-        channels = node.inputs[1].shape[1]
-        return channels >= FEW_CHANNELS and (node.op.groups == 1 or channels % 4 == 0)
-    return isinstance(node.op, ops.MatrixProduct)
+def _rounded_weights(op: ops.Op, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights as bytes, and the size of a step for each output channel."""
+    shape, axes = (
+        weights.shape,
+        [0] if isinstance(op, ops.MatrixProduct) else range(1, weights.ndim),
+    )
+    if isinstance(op, ops.ConvolutionDataGradient):
+        weights, axes = weights.reshape((op.groups, shape[0] // op.groups, shape[1], -1)), [1, 3]
+    largest = abs(weights).max(axes)
+    steps = fn.where(largest > 0, largest, 1) / 127
+    return (weights / steps).astype("int8").reshape(shape), steps

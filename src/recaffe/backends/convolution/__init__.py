@@ -1,0 +1,1 @@
+"""What the tuned back ends share in choosing how to compute a convolution."""
