@@ -17,11 +17,10 @@ from recaffe.backends.cuda.order import delay_reuse
 from recaffe.backends.cuda.patches import fold_launch, unfold_launch
 from recaffe.backends.cuda.selection import Selection
 from recaffe.backends.cuda.tiles import from_tiles_launch, to_tiles_launch
-from recaffe.backends.gpu import render
+from recaffe.backends.gpu import depthwise, render
 from recaffe.backends.gpu.alignment import Realigned
 from recaffe.backends.gpu.maps import map_launch
 from recaffe.backends.gpu.walk import unfuse
-from recaffe.backends.opencl.kernels import depthwise
 from recaffe.backends.pipeline import Executable, PipelineCompiler
 from recaffe.errors import DeviceError
 from recaffe.graph import ops

@@ -1,4 +1,4 @@
-"""What the OpenCL and CUDA back ends share: C for every step but convolutions and products.
+"""What the OpenCL and CUDA back ends share: C for every step but dense convolutions and products.
 
     launches = render.lower(step, Target(CUDA, units))   # in `PipelineCompiler.lower`
     source = CUDA.program(launches)                      # compile it, and find each by its name

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from recaffe.backends.base import Options, Program
-from recaffe.backends.gpu import render
+from recaffe.backends.gpu import depthwise, render
 from recaffe.backends.gpu.alignment import Realigned
 from recaffe.backends.gpu.kernel import Launch, Target
 from recaffe.backends.gpu.maps import map_launch
@@ -15,7 +15,7 @@ from recaffe.backends.opencl import plans
 from recaffe.backends.opencl.device import OpenClDevice
 from recaffe.backends.opencl.executable import Lowered, OpenClExecutable
 from recaffe.backends.opencl.hardware import Engine
-from recaffe.backends.opencl.kernels import convolution, depthwise, winograd
+from recaffe.backends.opencl.kernels import convolution, winograd
 from recaffe.backends.opencl.kernels.gemm import Axes, Matrix, Multiplier
 from recaffe.backends.opencl.selection import (
     Convolving,

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from recaffe.backends.gpu.kernel import Launch
+from recaffe.backends.gpu.templates import grouped, seen_through
 from recaffe.backends.gpu.walk import Epilogue
 from recaffe.backends.opencl.kernels.gemm import Axes, Bound, Matrix, Multiplier
-from recaffe.backends.opencl.kernels.templates import grouped, seen_through
 from recaffe.graph import ops
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.views import View

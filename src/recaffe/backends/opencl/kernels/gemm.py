@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
+from recaffe.backends.gpu.templates import epilogue_macros, storing, template
+from recaffe.backends.gpu.total import stacked_scratch, total_launch
 from recaffe.backends.gpu.walk import Epilogue, Walk, extent, is_contiguous
 from recaffe.backends.opencl.hardware import Engine
-from recaffe.backends.opencl.kernels.templates import epilogue_macros, storing, template
-from recaffe.backends.opencl.kernels.total import stacked_scratch, total_launch
 from recaffe.graph.ops import Shape
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import Order, View, merge_axes
@@ -117,7 +117,7 @@ class Multiplier(NamedTuple):
             **epilogue_macros(Walk(kernel, output.shape, counters, width), epilogue),
         }
         groups = ceil_div(rows, tile.rows) * across, ceil_div(terms, share), batch
-        return kernel.launch(template("gemm"), groups, tile.threads, macros)
+        return kernel.launch(template("gemm", __package__), groups, tile.threads, macros)
 
 
 def _operand_macros(kernel: Kernel, name: str, matrix: Matrix, side: int) -> dict[str, object]:

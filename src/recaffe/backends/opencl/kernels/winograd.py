@@ -16,10 +16,10 @@ from numpy.polynomial import polynomial
 from numpy.typing import NDArray
 
 from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
+from recaffe.backends.gpu.templates import epilogue_macros, grouped, storing, template
 from recaffe.backends.gpu.walk import Epilogue, Walk
 from recaffe.backends.opencl.kernels.convolution import Convolving
 from recaffe.backends.opencl.kernels.gemm import Axes, Matrix, Multiplier
-from recaffe.backends.opencl.kernels.templates import epilogue_macros, grouped, storing, template
 from recaffe.graph import ops
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.views import View, dense_strides
@@ -155,4 +155,5 @@ def _transform(
         "LOAD": reader.load(source, "element"),
         **epilogue_macros(writer, epilogue),
     }
-    return kernel.launch_over(template("winograd"), planes.shape[0] * channels, macros=macros)
+    body = template("winograd", __package__)
+    return kernel.launch_over(body, planes.shape[0] * channels, macros=macros)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
+from recaffe.backends.gpu.templates import epilogue_macros, template
 from recaffe.backends.gpu.walk import Epilogue, Walk, widest
-from recaffe.backends.opencl.kernels.templates import epilogue_macros, template
 from recaffe.graph.ops import Shape
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import Order, View, dense_strides

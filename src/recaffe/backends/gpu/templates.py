@@ -10,8 +10,8 @@ from recaffe.graph.scalar import COPY
 from recaffe.graph.views import View
 
 
-def template(name: str) -> str:
-    return source_file(__package__, f"{name}.cl")
+def template(name: str, package: str = __package__) -> str:
+    return source_file(package, f"{name}.cl")
 
 
 def epilogue_macros(walk: Walk, epilogue: Epilogue) -> dict[str, object]:

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
+from recaffe.backends.gpu.templates import epilogue_macros, seen_through, storing, template
+from recaffe.backends.gpu.total import stacked_scratch, total_launch
 from recaffe.backends.gpu.walk import Epilogue, Walk, is_contiguous
-from recaffe.backends.opencl.kernels.templates import (
-    epilogue_macros,
-    seen_through,
-    storing,
-    template,
-)
-from recaffe.backends.opencl.kernels.total import stacked_scratch, total_launch
 from recaffe.graph import ops
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import View
 
-if TYPE_CHECKING:
-    # The CUDA back end uses this module too, and has no PyOpenCL.
-    from recaffe.backends.opencl.kernels.convolution import Convolving
+Convolving = ops.Convolution | ops.ConvolutionDataGradient | ops.ConvolutionWeightGradient
 
 _RUN, _WIDTH = 4, 4
 # The most inputs of a line that a thread holds.
