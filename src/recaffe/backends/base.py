@@ -7,6 +7,7 @@ Work on one back end happens in the order in which it was asked for. Only `downl
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -128,6 +129,8 @@ class Backend(ABC):
     asynchronous = False
     # How many threads can usefully run programs on it at the same time.
     most_callers = 1
+    # The most bytes that `allocate` gives at once.
+    largest_buffer = sys.maxsize
     # DLPack's type and number of the device, if `export` works.
     dlpack_device: tuple[int, int] | None = None
 

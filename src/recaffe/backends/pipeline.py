@@ -49,20 +49,25 @@ class Executable(ABC):
 
 
 class Arena:
-    """The memory for intermediate values, which all of one caller's programs use in turn."""
+    """The memory for intermediate values, which all of one caller's programs use in turn.
+
+    It has several parts where the device limits the size of a buffer.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.view = backend.empty((0,), "uint8")
+        self.parts: list[View] = []
         # Rises whenever the memory moves.
         self.moves = 0
 
-    def reserve(self, size: int) -> None:
-        if self.view.shape[0] < size:
-            # Let go of the old memory first, so that the two never add up.
-            self.view = self._backend.empty((0,), "uint8")
-            self.view = self._backend.empty((size,), "uint8")
-            self.moves += 1
+    def reserve(self, sizes: Sequence[int]) -> None:
+        parts, empty = self.parts, self._backend.empty
+        for number, size in enumerate(sizes):
+            if number == len(parts) or parts[number].shape[0] < size:
+                self.moves += 1
+                # Let go of the old memory first, so that the two never add up.
+                parts[number : number + 1] = [empty((0,), "uint8")]
+                parts[number] = empty((size,), "uint8")
 
 
 class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
@@ -192,7 +197,8 @@ class _Compiled:
         layout = lay_out(function, [*inputs, *prepared], compiler)
         lowered = [compiler.lower(step) for step in layout.steps]
         compiler.extend_lifetimes(layout.steps)
-        self.arena_bytes, self.lasting = plan_memory(layout, len(function.inputs))
+        largest = compiler.backend.largest_buffer
+        self.arena_bytes, self.lasting = plan_memory(layout, len(function.inputs), largest)
         self.outputs, self.prepared, self.preparations = layout.outputs, prepared, preparations
         self._executable = compiler.link(layout.steps, lowered)
         self._is_taken = False
@@ -228,7 +234,7 @@ class _Instance(Program):
             preparation.refresh(stable_version, arena)
         arena.reserve(compiled.arena_bytes)
         if self._bound != (inputs, arena, arena.moves):
-            self._executable.bind([*inputs, *compiled.prepared, arena.view, *self._lasting])
+            self._executable.bind([*inputs, *compiled.prepared, *self._lasting, *arena.parts])
             self._bound = inputs, arena, arena.moves
         self._executable.run(timings)
         return self.outputs

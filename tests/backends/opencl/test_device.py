@@ -1,6 +1,8 @@
 """Memory, transfers, the cache of binaries, and what is said when something is missing."""
 
+import functools
 import gc
+import operator
 import os
 import subprocess
 import sys
@@ -74,9 +76,18 @@ def test_memory_is_counted_and_running_out_is_explained(limited):
     assert small.allocate(7 << 20).nbytes == 7 << 20
 
 
+def test_values_may_together_exceed_the_largest_buffer(limited):
+    small, case = limited(largest_buffer=40_000), Case()
+    x = case.input((60, 60))
+    stages = [x := x @ case.input((60, 60)) for _ in range(6)]
+    case.check(small.name, functools.reduce(operator.matmul, reversed(stages)))
+    with pytest.raises(DeviceError, match=r"allows 1 MiB in one buffer, and one blob .* needs 3"):
+        limited(largest_buffer=1 << 20).allocate(3 << 20)
+
+
 def test_a_refusal_by_the_driver_is_explained(limited):
     with pytest.raises(DeviceError, match="out of memory"):
-        vast = limited(memory_bytes=1 << 60)
+        vast = limited(memory_bytes=1 << 60, largest_buffer=1 << 60)
         vast.upload(vast.empty((1 << 45,)).box((0,), (1,)), np.zeros(1))
         vast.synchronize()
 

@@ -26,11 +26,11 @@ DEVICE = "opencl:0"
 ODD, EVEN = ((1, 5, 4, 3), 7, 1, 2, 1, 1), ((1, 8, 3, 3), 4, 1, 2, 1, 1)
 
 
-def apart(layout, input_count):
+def apart(layout, *rest):
     """Oclgrind knows the bounds of allocations only, so every buffer gets one to itself."""
     buffers = [b for s in layout.steps for b in s.scratch + [view.memory for view in s.outputs]]
     own = [View(buffer, 0, (), ()) for buffer in buffers if buffer.input is None]
-    return plan_memory(layout._replace(outputs=[*layout.outputs, *own]), input_count)
+    return plan_memory(layout._replace(outputs=[*layout.outputs, *own]), *rest)
 
 
 def cases(hardware):

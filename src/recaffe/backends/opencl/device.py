@@ -45,6 +45,7 @@ class OpenClDevice(Backend):
                 f"kernels need {_LEAST_GROUP_SIZE}; choose another device"
             )
         self.identity = f"{device.name}\n{device.platform.version}\n{device.driver_version}"
+        self.largest_buffer = hardware.largest_buffer
         self.target = Target(OPENCL, hardware.units, hardware.group_size)
         with explained(name):
             self._context = context = cl.Context([device])
@@ -52,7 +53,7 @@ class OpenClDevice(Backend):
             is_shared = bool(device.host_unified_memory)
             self.transfers = (Transfers if is_shared else StagedTransfers)(self.queue)
         self.programs = Programs(name, context, self.identity, hardware.prologue)
-        self._allocator = Allocator(name, context, hardware.memory_bytes, is_shared)
+        self._allocator = Allocator(name, context, hardware, is_shared)
         # The alarms of the FP16 programs that have run since the host last looked.
         self.unchecked: set[Overflow] = set()
         self._process = os.getpid()
@@ -70,6 +71,7 @@ class OpenClDevice(Backend):
             "Kind": "CPU" if self.hardware.is_cpu else "GPU",
             "Driver": f"{device.platform.name} {device.driver_version}",
             "Total global memory": device.global_mem_size,
+            "Largest buffer": device.max_mem_alloc_size,
             "Total shared memory per block": device.local_mem_size,
             "Maximum threads per block": device.max_work_group_size,
             "Number of multiprocessors": device.max_compute_units,

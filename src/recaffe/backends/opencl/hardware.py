@@ -20,6 +20,7 @@ class Hardware(NamedTuple):
     group_size: int
     local_bytes: int
     memory_bytes: int
+    largest_buffer: int
     # The engine for FP16. With "float", FP16 is only a way to store numbers.
     fp16_engine: Engine
     is_cpu: bool
@@ -40,6 +41,7 @@ class Hardware(NamedTuple):
             1 << threads.bit_length() - 1,
             device.local_mem_size,
             device.global_mem_size,
+            device.max_mem_alloc_size,
             engine,
             is_cpu,
             is_nvidia,

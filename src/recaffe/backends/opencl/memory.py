@@ -10,6 +10,7 @@ import pyopencl as cl
 
 from recaffe.backends.base import OutOfMemory
 from recaffe.backends.opencl.failures import explained
+from recaffe.backends.opencl.hardware import Hardware
 
 _serials = itertools.count()
 
@@ -24,8 +25,9 @@ class DeviceMemory:
 
 
 class Allocator:
-    def __init__(self, name: str, context: cl.Context, total: int, is_shared: bool) -> None:
-        self._name, self._context, self.total = name, context, total
+    def __init__(self, name: str, context: cl.Context, hardware: Hardware, is_shared: bool) -> None:
+        self._name, self._context = name, context
+        self.total, self._largest = hardware.memory_bytes, hardware.largest_buffer
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if is_shared else 0)
         self.used = 0
 
@@ -39,6 +41,13 @@ class Allocator:
                 "The precision fp16 needs less",
                 self.used + size,
                 self.total,
+            )
+        if size > self._largest:
+            raise OutOfMemory(
+                f"{self._name} allows {self._largest / 2**20:,.0f} MiB in one buffer, and one "
+                f"blob or weight needs {size / 2**20:,.0f}. The precision fp16 needs less",
+                size,
+                self._largest,
             )
         with explained(self._name):
             memory = DeviceMemory(cl.Buffer(self._context, self._flags, max(size, 1)), size)

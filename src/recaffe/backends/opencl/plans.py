@@ -95,10 +95,11 @@ def tiles(hardware: Hardware, engine: Engine) -> list[Tile]:
 @functools.lru_cache(1024)
 def ranked(hardware: Hardware, engine: Engine, products: tuple[Product, ...]) -> list[Plan]:
     """The likeliest plans, best first. Those that differ only in their splits come last."""
+    room = min(hardware.memory_bytes * _SCRATCH_SHARE, hardware.largest_buffer)
     costs = {
         plan: cost(hardware, engine, product, plan)
         for product in products
-        if product.moved_bytes <= hardware.memory_bytes * _SCRATCH_SHARE
+        if product.moved_bytes <= room
         for plan in _plans(hardware, engine, product)
     }
     handicapped: dict[Plan, float] = {}
@@ -110,7 +111,8 @@ def ranked(hardware: Hardware, engine: Engine, products: tuple[Product, ...]) ->
 
 
 def _plans(hardware: Hardware, engine: Engine, product: Product) -> Iterator[Plan]:
-    most = max(product.terms // _LEAST_TERMS_A_SPLIT, 1)
+    result_bytes = max(4 * product.batch * product.rows * product.columns, 1)
+    most = min(product.terms // _LEAST_TERMS_A_SPLIT, hardware.largest_buffer // result_bytes) or 1
     for tile in tiles(hardware, engine):
         yield from (Plan(tile, splits, product.patch) for splits in _SPLITS if splits <= most)
 

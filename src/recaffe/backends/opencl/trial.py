@@ -50,7 +50,8 @@ class Trial:
         best = math.inf
         for _ in range(_RUNS):
             # A kernel that skips an element must not be saved by its rival's result.
-            backend.spoil(self._compiler.arena.view)
+            for part in self._compiler.arena.parts:
+                backend.spoil(part)
             timings: list[Timing] = []
             (output,) = program.run(self._inputs, 0, timings)
             best = min(best, sum(t.seconds for t in timings if t.origins == _TIMED))

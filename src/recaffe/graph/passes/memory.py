@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import sys
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -12,15 +13,15 @@ ALIGNMENT = 256
 
 
 class MemoryPlan(NamedTuple):
-    """A program's slots are its inputs, then one arena, then each of `lasting`."""
+    """A program's slots are its inputs, then each of `lasting`, then each part of the arena."""
 
-    arena_bytes: int
+    arena_bytes: list[int]
     # Outputs and constants.
     lasting: list[Buffer]
 
 
-def plan_memory(layout: Layout, input_count: int) -> MemoryPlan:
-    """Sets the slot and offset of every buffer."""
+def plan_memory(layout: Layout, input_count: int, largest_part: int = sys.maxsize) -> MemoryPlan:
+    """Sets the slot and offset of every buffer. One beyond `largest_part` gets a part to itself."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for number, step in enumerate(layout.steps):
@@ -29,7 +30,7 @@ def plan_memory(layout: Layout, input_count: int) -> MemoryPlan:
             last[buffer] = number
     outputs = dict.fromkeys(view.memory for view in layout.outputs)
     lasting = [*outputs, *(b for b in first if b.constant is not None and b not in outputs)]
-    for slot, buffer in enumerate(lasting, input_count + 1):
+    for slot, buffer in enumerate(lasting, input_count):
         buffer.slot = slot
     for buffer in first:
         if buffer.input is not None:
@@ -48,15 +49,19 @@ def plan_memory(layout: Layout, input_count: int) -> MemoryPlan:
         if buffer.slot < 0 and buffer not in heirs:
             births[first[buffer]].append(buffer)
             deaths[last[buffer]].append(buffer)
-    arena = _Arena()
+    first_slot = input_count + len(lasting)
+    parts: list[_Part] = []
     for number in range(len(layout.steps)):
         for buffer in births[number]:
-            buffer.slot, buffer.offset = input_count, arena.take(buffer.nbytes)
+            part = next((x for x in parts if x.size_with(buffer.nbytes) <= largest_part), None)
+            if part is None:
+                parts.append(part := _Part())
+            buffer.slot, buffer.offset = first_slot + parts.index(part), part.take(buffer.nbytes)
         for buffer in deaths[number]:
-            arena.release(buffer.offset, buffer.nbytes)
+            parts[buffer.slot - first_slot].release(buffer.offset, buffer.nbytes)
     for buffer, heir in reversed(heirs.items()):
         buffer.slot, buffer.offset = heir.slot, heir.offset
-    return MemoryPlan(arena.size, lasting)
+    return MemoryPlan([part.size for part in parts], lasting)
 
 
 def _overwrites(step: Step) -> list[tuple[Buffer, Buffer]]:
@@ -74,26 +79,34 @@ def _overwrites(step: Step) -> list[tuple[Buffer, Buffer]]:
     return [(dying, born) for born, dying in {born: dying for dying, born in pairs}.items()]
 
 
-class _Arena:
-    """Best fit, growing at the top."""
+class _Part:
+    """One allocation of the arena: best fit, growing at the top."""
 
     def __init__(self) -> None:
         self.size = 0
         self._holes: list[tuple[int, int]] = []
 
+    def size_with(self, size: int) -> int:
+        """What `take(size)` would make of this part's size."""
+        size += -size % ALIGNMENT
+        return max(self.size, self._room(size)[0] + size)
+
     def take(self, size: int) -> int:
         size += -size % ALIGNMENT
-        fitting = [hole for hole in self._holes if hole[1] - hole[0] >= size]
-        if fitting:
-            start, end = hole = min(fitting, key=lambda hole: hole[1] - hole[0])
-            self._holes.remove(hole)
-            if start + size < end:
-                bisect.insort(self._holes, (start + size, end))
-            return start
-        at_top = self._holes and self._holes[-1][1] == self.size
-        start = self._holes.pop()[0] if at_top else self.size
-        self.size = start + size
+        start, end = room = self._room(size)
+        if start < end:
+            self._holes.remove(room)
+        if start + size < end:
+            bisect.insort(self._holes, (start + size, end))
+        self.size = max(self.size, start + size)
         return start
+
+    def _room(self, size: int) -> tuple[int, int]:
+        """The smallest hole that is large enough, or else what is free at the top."""
+        if fitting := [hole for hole in self._holes if hole[1] - hole[0] >= size]:
+            return min(fitting, key=lambda hole: hole[1] - hole[0])
+        at_top = self._holes and self._holes[-1][1] == self.size
+        return self._holes[-1] if at_top else (self.size, self.size)
 
     def release(self, start: int, size: int) -> None:
         end = start + size + -size % ALIGNMENT
