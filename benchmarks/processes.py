@@ -93,8 +93,8 @@ class Worker:
         self.peak_bytes: int | None = None
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            self._log, result = folder / "log", folder / "result.npy"
-            arguments = factory, json.dumps(keywords, default=str), str(result)
+            self._log, self._result = folder / "log", folder / "result.npy"
+            arguments = factory, json.dumps(keywords, default=str), str(self._result)
             start = time.perf_counter()
             self._process = subprocess.Popen(
                 [str(host.python), "-m", "benchmarks.worker", *arguments],
@@ -110,7 +110,7 @@ class Worker:
             stack.callback(self._process.kill)
             self._reply()
             self.startup_seconds = time.perf_counter() - start
-            self.first_result = np.load(result)
+            self.first_result = np.load(self._result)
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Worker:
@@ -126,11 +126,21 @@ class Worker:
 
     def round(self, seconds: float) -> None:
         """Repeat the step for `seconds`, and at least once."""
+        self.rounds.append(self._ask(seconds))
+
+    def rebuild(self, keywords: Mapping[str, Any]) -> None:
+        """Replace the step by the factory's for other keywords, and run it once."""
+        start = time.perf_counter()
+        self._ask(keywords)
+        self.startup_seconds = time.perf_counter() - start
+        self.rounds, self.first_result = [], np.load(self._result)
+
+    def _ask(self, request: object) -> list[float]:
         if sys.platform != "win32":
             self._process.send_signal(signal.SIGCONT)
         with suppress(BrokenPipeError):  # The missing reply reports the cause.
-            print(seconds, file=self._process.stdin, flush=True)
-        self.rounds.append(self._reply())
+            print(json.dumps(request, default=str), file=self._process.stdin, flush=True)
+        return self._reply()
 
     def _reply(self) -> list[float]:
         assert self._process.stdout is not None

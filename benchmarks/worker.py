@@ -4,11 +4,13 @@
 
 The factory returns a step: a function of no arguments that returns an array. The worker saves the
 first result, then answers each line of input, a number of seconds, with the times of its calls.
+A line of JSON keywords instead builds another step.
 """
 
 from __future__ import annotations
 
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -40,11 +42,15 @@ def serve(factory: str, keywords: str, result_file: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever an engine prints goes to the log, not into the replies.
     module, function = factory.split(":")
-    step = getattr(importlib.import_module(module), function)(**json.loads(keywords))
-    np.save(result_file, step())
-    print("[]", file=replies, flush=True)
-    for line in sys.stdin:
-        print(json.dumps(time_calls(step, float(line))), file=replies, flush=True)
+    new_step = getattr(importlib.import_module(module), function)
+    for line in itertools.chain([keywords], sys.stdin):
+        request, times = json.loads(line), []
+        if isinstance(request, dict):
+            step = new_step(**request)
+            np.save(result_file, step())
+        else:
+            times = time_calls(step, request)
+        print(json.dumps(times), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,74 @@
+"""A net of one layer, in recaffe or real Caffe. Keeps to Python 3.8."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import signal
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from benchmarks.worker import Step
+
+caffe: Any = importlib.import_module("caffe")
+# A row that takes longer ends its worker, and counts as a failure.
+MOST_SECONDS = 12
+
+
+def _fill(array: Any, random: Any, classes: int = 0) -> None:
+    """A short random pattern, repeated: drawing millions of values would take longest of all."""
+    pattern = random.randint(classes, size=65521) if classes else random.uniform(0.1, 1, 65521)
+    array[...] = np.resize(pattern.astype(np.float32), array.shape)
+
+
+@functools.lru_cache(maxsize=1)
+def _filled_net(definition: str, classes: tuple[int, ...]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "layer.prototxt"
+        path.write_text(definition)
+        net = caffe.Net(str(path), caffe.TRAIN)
+    random = np.random.RandomState(0)
+    for name, count in zip(net.inputs, classes):  # noqa: B905
+        _fill(net.blobs[name].data, random, count)
+    for weight in net.layers[-1].blobs:
+        _fill(weight.data, random)
+        weight.data[...] = (weight.data - 0.55) / 8
+    return net
+
+
+def passes(definition: str = "", classes: tuple[int, ...] = (), backward: bool = False) -> Step:
+    """The forward pass or, with `backward`, all that a solver's iteration asks of the layer.
+
+    Blobs stay where they are between calls, as they do inside a net. The first call returns what
+    is to be compared: the first top, or the gradient of the first weight or else the first bottom.
+    """
+    if not definition:
+        return lambda: 0
+    if hasattr(signal, "alarm"):
+        signal.alarm(MOST_SECONDS)
+    net = _filled_net(definition, tuple(classes))
+    last, is_first = len(net.layers) - 1, True
+    if backward:
+        for name in net.outputs:
+            _fill(net.blobs[name].diff, np.random.RandomState(1))
+
+    def step() -> Any:
+        nonlocal is_first
+        net._forward(0, last)
+        if backward:
+            net.clear_param_diffs()
+            net._backward(last, 0)
+        if not is_first:
+            return 0
+        is_first = False
+        if hasattr(signal, "alarm"):
+            signal.alarm(0)
+        if backward:
+            return [*net.layers[-1].blobs, *net.blobs.values()][0].diff.copy()
+        return net.blobs[min(net.outputs or net.inputs)].data.copy()
+
+    return step
