@@ -80,7 +80,7 @@ def complaints(small: Times, large: Times, against_caffe: bool = True) -> Iterat
         for size, times in ((1, small[name]), (10, large[name])):
             ours, theirs = times[RECAFFE.label], times.get(CAFFE.label)
             if against_caffe and theirs is not None and ours > theirs + allowance:
-                yield f"{name} at size {size} takes {1e3 * ours:.3g} ms, and Caffe {1e3 * theirs:.3g}"
+                yield f"{name} at size {size} takes {1e3 * ours:.3g} ms, Caffe {1e3 * theirs:.3g}"
         before, after = small[name][RECAFFE.label], large[name][RECAFFE.label]
         if after > MOST_GROWTH * before:
             yield f"{name} grows {after / before:.0f} times for 10 times the work"

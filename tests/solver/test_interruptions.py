@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from recaffe.errors import FileError
 from recaffe.solver.solver import Solver
 from tests.support import training as t
 from tests.support.pycaffe import fc
@@ -81,8 +82,8 @@ def test_kill_9_in_the_middle_of_a_file_leaves_whole_snapshots(kind, form):
 
 
 @pytest.mark.parametrize(("form", "ending"), [("BINARYPROTO", ""), ("HDF5", ".h5")])
-def test_a_full_disk_leaves_the_earlier_snapshot_whole(form, ending):
-    """A limit on the size of files stands in for the disk. The new files have the old names."""
+def test_a_limit_on_the_size_of_files_is_met_before_training(form, ending):
+    """The new files would have the old names."""
     import resource
 
     t.write_net(t.data(), fc("wide", "data", 1000), fc("out", "wide"), t.scores("out"))
@@ -96,6 +97,26 @@ def test_a_full_disk_leaves_the_earlier_snapshot_whole(form, ending):
     with t.Job(words, preexec_fn=limit) as job:
         log = job.finish(1)
     assert log.splitlines()[-1].startswith(f"run_iter_2.caffemodel{ending}: cannot write")
-    assert "Traceback" not in log
+    assert "Traceback" not in log and "Solving" not in log
     assert t.snapshot_bytes("run_iter_2", ending) == before
     assert set(Path().iterdir()) == names
+
+
+def test_a_disk_that_fills_between_the_two_files_leaves_the_earlier_pair():
+    """A limit on the size of files stands in for the disk. Adam's state is twice the weights."""
+    import resource
+
+    t.write_net(t.data(), fc("wide", "data", 1000), fc("out", "wide"), t.scores("out"))
+    t.train(max_iter=2, type="Adam")
+    before, solver = t.snapshot_bytes("run_iter_2"), Solver(t.write_solver(type="Adam", base_lr=1))
+    solver.step(2)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (800_000, limits[1]))
+    try:
+        with pytest.raises(FileError, match=r"^run_iter_2\.solverstate: .* The weights alone"):
+            solver.snapshot()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert t.snapshot_bytes("run_iter_2") == before
+    (rescued,) = Path().glob("rescued_*")
+    assert np.array_equal(t.stored_weights(rescued)["wide/0"], solver.net.learnables[0].blob.read())

@@ -1,12 +1,16 @@
 """Saving, resuming and fine-tuning."""
 
+import errno
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
+from recaffe.errors import FileError
 from recaffe.formats.caffe.solver_state import read_solver_state, write_solver_state
 from recaffe.solver import signals
 from recaffe.solver.solver import Solver
@@ -222,3 +226,114 @@ def test_weights_that_do_not_fit_are_refused(project, old, new, message):
     weights = t.write_first_weights()
     t.write_net(t.data(), t.smooth().replace(old, new))
     assert message in t.train("-weights", weights, status=1).stderr
+
+
+@pytest.mark.parametrize(("form", "ending"), [("BINARYPROTO", ""), ("HDF5", ".h5")])
+def test_a_pair_from_two_runs_is_refused_unless_the_state_has_no_checksum(project, form, ending):
+    t.train(max_iter=2, snapshot_format=form)
+    path = f"run_iter_2.solverstate{ending}"
+    shutil.copy(path, "kept")
+    t.train(max_iter=2, snapshot_format=form, random_seed=2)
+    solver = Solver(t.write_solver())
+    with pytest.raises(FileError, match=r"kept was not saved with run_iter_2\.caffemodel"):
+        solver.restore("kept")
+    state = read_solver_state("kept")
+    del state.extra["weights_crc32"]
+    write_solver_state("kept", state, hdf5=bool(ending))
+    solver.restore("kept")
+    assert solver.iteration == 2
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_a_rename_that_fails_puts_the_earlier_pair_back(project, monkeypatch, failing):
+    t.train(max_iter=2)
+    before, rename, calls = t.snapshot_bytes("run_iter_2"), Path.rename, []
+
+    def unreliable(source, target):
+        calls.append(source)
+        if len(calls) == failing + 1:
+            raise OSError(errno.EACCES, "locked")
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", unreliable)
+    t.train(max_iter=2, random_seed=2, status=1)
+    assert t.snapshot_bytes("run_iter_2") == before
+    assert not list(Path().glob(".*"))
+
+
+@pytest.mark.parametrize("snapshot", [0, 5])
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("a//b", {"snapshot_format": "HDF5"}, "cannot name an HDF5 group"),
+        ("out", {"snapshot_format": "HDF5"}, "is repeated"),
+        ("fc", {"snapshot_prefix": "x" * 250}, "cannot write"),
+        ("fc", {"snapshot_prefix": "taken"}, "it is a folder"),
+    ],
+)
+def test_what_would_fail_a_snapshot_is_found_first(project, snapshot, name, fields, message):
+    hidden = fc("hidden", "data").replace('name: "hidden"', f'name: "{name}"')
+    t.write_net(t.data(), hidden, fc("out", "hidden"), t.scores("out"))
+    os.mkdir("taken_iter_10.solverstate")
+    with pytest.raises(FileError, match=message):
+        next(Solver(t.write_solver(snapshot=snapshot, **fields)).solving())
+
+
+def test_a_disk_without_room_is_found_first(project, monkeypatch, caplog):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
+    Solver(t.write_solver(snapshot=1, max_iter=1000))
+    assert "of the 1000 to come" in caplog.text
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100))
+    with pytest.raises(FileError, match="has room for none"):
+        Solver(t.write_solver(snapshot=1))
+
+
+def test_a_snapshot_that_fails_all_the_same_is_saved_elsewhere(project):
+    solver = Solver(t.write_solver(snapshot=2, snapshot_prefix="gone/run", snapshot_format="HDF5"))
+    os.rmdir("gone")
+    Path("gone").touch()
+    with pytest.raises(FileError, match=r"cannot write.* was saved as rescued_"):
+        solver.step(2)
+    (rescued,) = Path().glob("rescued_*_iter_2.solverstate")
+    resumed = Solver(t.write_solver())
+    resumed.restore(rescued)
+    for ours, theirs in zip(resumed.net.learnables, solver.net.learnables, strict=True):
+        assert np.array_equal(ours.blob.read(), theirs.blob.read())
+
+
+@pytest.mark.parametrize("iter_size", [1, 2])
+def test_a_run_that_ctrl_c_breaks_after_any_pass_ends_on_the_same_bytes(
+    workdir, monkeypatch, iter_size
+):
+    write_random_project()
+    path = t.write_solver(iter_size=iter_size, **TESTED)
+    unbroken = Solver(path)
+    unbroken.step(10)
+    unbroken.snapshot()
+    expected, solver, passes, breaks = t.snapshot_bytes("run_iter_10"), Solver(path), [], 0
+
+    def interrupting(net):
+        run = net.runner._run
+
+        def run_then_interrupt(chosen):
+            inputs = run(chosen)
+            passes.append(chosen)
+            if len(passes) % 3 == 0:
+                signal.raise_signal(signal.SIGINT)
+            return inputs
+
+        monkeypatch.setattr(net.runner, "_run", run_then_interrupt)
+
+    for net in (solver.net, *solver.test_nets):
+        interrupting(net)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    while solver.iteration < 10:
+        try:
+            solver.step(10 - solver.iteration)
+        except KeyboardInterrupt:
+            breaks += 1
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    solver.snapshot()
+    assert breaks > 3
+    assert t.snapshot_bytes("run_iter_10") == expected

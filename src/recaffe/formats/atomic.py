@@ -4,8 +4,9 @@ import errno
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from recaffe.errors import FileError, UsageError
@@ -29,6 +30,44 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
         with suppress(OSError):
             shutil.copymode(target, temporary)
         os.replace(temporary, target)
+
+
+def write_together(files: Iterable[tuple[PathLike, Iterable[bytes | memoryview]]]) -> None:
+    """Write each path's chunks. No file is replaced until all are whole, and old never meets new.
+
+    The files appear in order, so a later one may point to an earlier.
+    """
+    with ExitStack() as stack:
+        staged = []
+        for path, chunks in files:
+            if os.path.isdir(path):
+                raise FileError(f"{path}: cannot write a file here: it is a folder.")
+            temporary, target = stack.enter_context(_staged(path))
+            with open(temporary, "xb") as file:
+                file.writelines(chunks)
+            _sync(temporary)
+            with suppress(OSError):
+                shutil.copymode(target, temporary)
+            staged.append((temporary, target))
+        # No call renames two files at once. Between the renames, the old ones are whole here.
+        aside = [(old, new.with_suffix(".previous")) for new, old in staged[::-1] if old.exists()]
+        with ExitStack() as undo:
+            for source, destination in aside + staged:
+                source.rename(destination)
+                undo.callback(destination.rename, source)
+            undo.pop_all()
+        for _, previous in aside:
+            _remove(previous)
+
+
+def check_writable(path: PathLike, size: int) -> None:
+    """Fail as writing `size` bytes to `path` would, as far as can be told without writing them."""
+    with _staged(path) as (temporary, target):
+        with suppress(FileNotFoundError):  # A name that is too long fails otherwise.
+            if stat.S_ISDIR(target.stat().st_mode):
+                raise FileError(f"{path}: cannot write a file here: it is a folder.")
+        with open(temporary, "xb") as file:
+            file.truncate(size)
 
 
 @contextmanager

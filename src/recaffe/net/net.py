@@ -19,7 +19,7 @@ from recaffe.backends.base import Compiler, Options
 from recaffe.errors import DefinitionError, DeviceError, DivergenceError, ShapeError, UsageError
 from recaffe.formats.caffe.extensions import unsupported_fields
 from recaffe.formats.caffe.schema import Message, pb
-from recaffe.formats.caffe.weights import write_weights
+from recaffe.formats.caffe.weights import LayerToSave, write_weights
 from recaffe.formats.files import PathLike
 from recaffe.formats.model_file import ModelFile
 from recaffe.formats.readers import read_model
@@ -297,7 +297,10 @@ class Net:
         self.runner.replan(compiler=self.backend.compiler(self.options))
 
     def save_weights(self, path: PathLike, *, diffs: bool = False, hdf5: bool = False) -> None:
-        layers = [
+        write_weights(path, self.name, self.layers_to_save(diffs), hdf5)
+
+    def layers_to_save(self, diffs: bool = False) -> list[LayerToSave]:
+        return [
             (
                 wired.definition,
                 [weight.read() for weight in wired.weights],
@@ -307,7 +310,6 @@ class Net:
             )
             for wired in self.layers
         ]
-        write_weights(path, self.name, layers, hdf5)
 
     def share_weights_with(self, other: Net) -> None:
         """Use the very weights of the other net's layers of the same names."""

@@ -23,7 +23,7 @@ from recaffe.solver.place import PLACE, Place
 from recaffe.solver.rates import Schedule
 from recaffe.solver.scores import Outputs, log_outputs
 from recaffe.solver.settings import load_settings
-from recaffe.solver.signals import SNAPSHOT, STOP
+from recaffe.solver.signals import SNAPSHOT, STOP, Hold
 from recaffe.solver.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -69,13 +69,13 @@ class Solver:
         if level is not None:
             settings.train_state.level = level
         settings.train_state.stage.extend(stages)
-        if settings.snapshot and not rank:
-            snapshots.check_folder(settings, self.origin)
         new_net = functools.partial(
             Net, device=device, options=options, exposes_blobs=exposes_blobs, rank=rank, world=world
         )
         self.net, *self.test_nets = build_nets(settings, self.origin, new_net)
         self.optimizer = Optimizer(self.net, settings)
+        if settings.snapshot and not rank:
+            snapshots.rehearse(settings, self.origin, self.net, self.optimizer)
         self.trainer = Trainer(self.net, self.optimizer, settings)
         self.iteration = 0
         # Called before each iteration's passes, and between them and its update.
@@ -87,7 +87,7 @@ class Solver:
         self.stopped = False
         self._schedule, self._display = Schedule(settings), Display(settings)
         self._tests: list[Outputs] = [{} for _ in self.test_nets]
-        self._requests = 0
+        self._requests, self._signals = 0, Hold()
         self._has_trained = False
         self._next_look = 0.0
         # The iteration and the file of the last snapshot written or read.
@@ -115,8 +115,9 @@ class Solver:
 
     def step(self, count: int) -> None:
         """Train for `count` iterations, whatever `max_iter` is, testing and saving when due."""
-        for _ in self._run(count, bool(self.observers)):
-            pass
+        with self._signals.holding():
+            for _ in self._run(count, bool(self.observers)):
+                pass
 
     def iterate(self, count: int) -> Iterator[Progress]:
         """As `step`, pausing after each iteration."""
@@ -124,14 +125,15 @@ class Solver:
 
     def solve(self, resume: PathLike | None = None) -> None:
         """Train up to `max_iter`, then take the last snapshot and run the last test."""
-        for _ in self.solving(resume):
-            pass
+        with self._signals.holding():
+            for _ in self.solving(resume):
+                pass
 
     def solving(self, resume: PathLike | None = None) -> Iterator[None]:
         """As `solve`, pausing after each iteration."""
         settings = self.settings
-        if settings.snapshot_after_train and not self.rank:
-            snapshots.check_folder(settings, self.origin)
+        if settings.snapshot_after_train and not (settings.snapshot or self.rank):
+            snapshots.rehearse(settings, self.origin, self.net, self.optimizer)
         logger.info("Solving %s", self.net.name)
         logger.info("Learning Rate Policy: %s", settings.lr_policy)
         if resume is not None:
@@ -161,9 +163,10 @@ class Solver:
     def apply_update(self) -> None:
         """Update the weights from their diffs as they stand, and count an iteration."""
         rate = self.rate
-        self.optimizer.set_rate(rate, self.iteration)
-        self.net.runner.apply(self.optimizer)
-        self._count_iteration(rate)
+        with self._signals.holding():
+            self.optimizer.set_rate(rate, self.iteration)
+            self.net.runner.apply(self.optimizer)
+            self._count_iteration(rate)
 
     def test(self, index: int = 0) -> Outputs:
         """Log and return a test net's mean outputs; none, if a request to stop cut it short."""
@@ -173,7 +176,7 @@ class Solver:
         self._settle()
         logger.info("Iteration %d, Testing net (#%d)", self.iteration, index)
         batches = self.settings.test_iter[index]
-        score = self.trainer.score(net, batches, lambda: bool(self._requests & STOP))
+        score = self.trainer.score(net, batches, self._is_told_to_stop)
         if score is None:
             logger.info("Test interrupted.")
             self.stopped = True
@@ -228,9 +231,10 @@ class Solver:
                 requests = self._requests
             else:
                 self._train(self.iteration + 1 == end, watched)
-                requests = self.trainer.agree(self._requests)
                 if self._is_multiple(settings.snapshot):
                     self._snapshot_together(even_if_saved=True)
+                self._signals.deliver()
+                requests = self.trainer.agree(self._requests)
             if requests:
                 self.stopped = bool(requests & STOP)
                 if requests & SNAPSHOT:
@@ -275,13 +279,22 @@ class Solver:
 
     def _test_all(self) -> None:
         before = [positions.position(net) for net in self.test_nets]
-        for index in range(len(self.test_nets)):
-            self.test(index)
-            if self.stopped:
-                # A resumed run does these tests again, and must see the same records.
+        is_done = False
+        try:
+            for index in range(len(self.test_nets)):
+                self.test(index)
+                if self.stopped:
+                    return
+            is_done = True
+        finally:
+            if not is_done:
+                # A run that goes on does these tests again, and must see the same records.
                 for net, position in zip(self.test_nets, before, strict=True):
                     positions.seek(net, position)
-                return
+
+    def _is_told_to_stop(self) -> bool:
+        self._signals.deliver()
+        return bool(self._requests & STOP)
 
     def _snapshot_together(self, even_if_saved: bool = False) -> None:
         self._settle()

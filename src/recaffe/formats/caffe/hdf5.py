@@ -1,7 +1,7 @@
 """What weights and solver states in HDF5 share: opening, creating, and numbered arrays."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from recaffe.errors import FileError
 from recaffe.formats.caffe import binary
+from recaffe.formats.caffe.wire import Chunks
 from recaffe.formats.files import PathLike
 
 _MARKERS = {binary.WEIGHTS: "data", binary.STATE: "history"}
@@ -34,16 +35,15 @@ def open_file(path: PathLike, what: str) -> Iterator[Any]:
         ) from None
 
 
-@contextmanager
-def create_file(path: PathLike) -> Iterator[Any]:
-    """An h5py file that appears at `path` when the block ends."""
+def encode_file(fill: Callable[[Any], None]) -> Chunks:
+    """The bytes of an h5py file that `fill` has written to."""
     import h5py
 
     # Built in memory, because the HDF5 library cannot be relied on to survive a full disk.
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
-        yield file
-    binary.write_message(path, [image.getbuffer()])
+        fill(file)
+    return [image.getbuffer()]
 
 
 def read_numbered(group: Any) -> dict[int, NDArray[np.float32]]:

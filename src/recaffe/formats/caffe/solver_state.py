@@ -58,16 +58,22 @@ def read_solver_state(path: PathLike) -> SolverState:
 
 def write_solver_state(path: PathLike, state: SolverState, hdf5: bool = False) -> None:
     """Writes a file from which BVLC Caffe resumes too. It takes HDF5 by the ending `.h5`."""
+    binary.write_message(path, encode_solver_state(state, hdf5))
+
+
+def encode_solver_state(state: SolverState, hdf5: bool = False) -> Chunks:
     extra = json.dumps({"version": EXTRA_VERSION, "extra": state.extra}, sort_keys=True).encode()
+
+    def fill(file: Any) -> None:
+        file["iter"] = np.array([state.iteration], np.int32)
+        file["current_step"] = np.array([state.current_step], np.int32)
+        # Caffe reads a C string of fixed size.
+        file["learned_net"] = np.array(state.learned_net.encode() + b"\0")
+        file[_HDF5_EXTRA] = np.array(extra)
+        h5.write_numbered(file.create_group("history"), state.history)
+
     if hdf5:
-        with h5.create_file(path) as file:
-            file["iter"] = np.array([state.iteration], np.int32)
-            file["current_step"] = np.array([state.current_step], np.int32)
-            # Caffe reads a C string of fixed size.
-            file["learned_net"] = np.array(state.learned_net.encode() + b"\0")
-            file[_HDF5_EXTRA] = np.array(extra)
-            h5.write_numbered(file.create_group("history"), state.history)
-        return
+        return h5.encode_file(fill)
     # History goes last. A file cut between two fields still parses, but then lacks a blob.
     head = pb.SolverState(
         iter=state.iteration,
@@ -78,7 +84,7 @@ def write_solver_state(path: PathLike, state: SolverState, hdf5: bool = False) -
     chunks: Chunks = [head.SerializeToString()]
     for array in state.history:
         chunks += sized(_HISTORY, encode_blob(array))
-    binary.write_message(path, chunks)
+    return chunks
 
 
 def _read_hdf5(path: PathLike) -> SolverState:

@@ -19,6 +19,7 @@ __all__ = [
     "LayerToSave",
     "StoredBlob",
     "StoredLayer",
+    "encode_weights",
     "read_binary_net",
     "read_weights",
     "write_weights",
@@ -74,9 +75,15 @@ def write_weights(
     path: PathLike, net_name: str, layers: Sequence[LayerToSave], hdf5: bool = False
 ) -> None:
     """Writes a file that BVLC Caffe reads. Settings that only forks know are left out."""
+    binary.write_message(path, encode_weights(path, net_name, layers, hdf5))
+
+
+def encode_weights(
+    path: PathLike, net_name: str, layers: Sequence[LayerToSave], hdf5: bool = False
+) -> Chunks:
+    """What `write_weights` writes. `path` is for errors."""
     if hdf5:
-        _write_hdf5(path, layers)
-        return
+        return h5.encode_file(lambda file: _fill_hdf5(file, path, layers))
     chunks: Chunks = [bvlc.NetParameter(name=net_name).SerializeToString()]
     for definition, data, diffs in layers:
         plain = bvlc.LayerParameter.FromString(definition.SerializePartialToString())
@@ -86,7 +93,7 @@ def write_weights(
         for array, diff in zip(data, [None] * len(data) if diffs is None else diffs, strict=True):
             layer += sized(_V2[2], encode_blob(array, diff))
         chunks += sized(_V2_LAYERS, layer)
-    binary.write_message(path, chunks)
+    return chunks
 
 
 def _decode_layer(reader: Reader, message: Field, version: tuple[int, int, int]) -> StoredLayer:
@@ -125,19 +132,18 @@ def _read_hdf5(path: PathLike) -> list[StoredLayer]:
     return layers
 
 
-def _write_hdf5(path: PathLike, layers: Sequence[LayerToSave]) -> None:
-    with h5.create_file(path) as file:
-        file.create_group("data")
-        for definition, data, diffs in layers:
-            for top, arrays in (("data", data), ("diff", diffs)):
-                if arrays is None or len(arrays) == 0:
-                    continue
-                try:
-                    if {"", "."} & set(definition.name.split("/")):
-                        raise ValueError("HDF5 would drop part of the name")
-                    h5.write_numbered(file.require_group(f"{top}/{definition.name}"), arrays)
-                except (OSError, TypeError, ValueError):
-                    raise FileError(
-                        f"{path}: the layer name '{definition.name}' is repeated, or cannot name an"
-                        " HDF5 group. Rename the layer, or save in the binary format."
-                    ) from None
+def _fill_hdf5(file: Any, path: PathLike, layers: Sequence[LayerToSave]) -> None:
+    file.create_group("data")
+    for definition, data, diffs in layers:
+        for top, arrays in (("data", data), ("diff", diffs)):
+            if arrays is None or len(arrays) == 0:
+                continue
+            try:
+                if {"", "."} & set(definition.name.split("/")) or "\0" in definition.name:
+                    raise ValueError("HDF5 would drop part of the name")
+                h5.write_numbered(file.require_group(f"{top}/{definition.name}"), arrays)
+            except (OSError, TypeError, ValueError):
+                raise FileError(
+                    f"{path}: the layer name '{definition.name}' is repeated, or cannot name an"
+                    " HDF5 group. Rename the layer, or save in the binary format."
+                ) from None
