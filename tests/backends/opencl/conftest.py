@@ -1,6 +1,7 @@
 import pytest
 
 from recaffe import backends
+from recaffe.backends.opencl.compiler import OpenClCompiler
 
 
 @pytest.fixture
@@ -16,6 +17,12 @@ def name(request):
 @pytest.fixture
 def backend(name):
     return backends.select(name)
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """`force(plan)` overrules the heuristic."""
+    return lambda plan: monkeypatch.setattr(OpenClCompiler, "choose", lambda self, problem: plan)
 
 
 @pytest.fixture

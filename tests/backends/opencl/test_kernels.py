@@ -6,7 +6,6 @@ import pytest
 
 from recaffe.backends.base import Options
 from recaffe.backends.opencl import plans
-from recaffe.backends.opencl.compiler import OpenClCompiler
 from recaffe.backends.opencl.kernels.gemm import Tile
 from recaffe.backends.opencl.plans import Plan, Product
 from recaffe.graph import functions as fn
@@ -16,11 +15,6 @@ SMALL = Tile(32, 32, 4, 4, 16)
 ENGINES = {"float32": "float", "storage": "float", "half": "half", "tensor": "tensor"}
 # Whole vectors of channels and odd numbers of them, with and without groups and strides.
 WINDOWS = [((2, 16, 9, 8), 136, 1, 3, 1, 1), ((3, 10, 7, 9), 14, 2, (2, 3), 1, (0, 2))]
-
-
-@pytest.fixture
-def force(monkeypatch):
-    return lambda plan: monkeypatch.setattr(OpenClCompiler, "choose", lambda self, problem: plan)
 
 
 def check(name, settings, tolerance=1e-4, precision="float32"):
@@ -95,7 +89,8 @@ def test_built_kernels_keep_within_those_limits(limited, monkeypatch):
 
     def kernel(launch):
         made = make(launch)
-        local = made.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, small.device)
+        seen = cl.Kernel.from_int_ptr(made.handle)
+        local = seen.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, small.device)
         used.append((launch.group_size, local))
         return made
 

@@ -6,10 +6,17 @@
 #define LOCAL __local
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
 #define THREAD ((uint)get_local_id(0))
-#define GROUP_X ((uint)get_group_id(0))
-#define GROUP_Y ((uint)get_group_id(1))
-#define GROUP_Z ((uint)get_group_id(2))
 #define ATOMIC_MIN atomic_min
+
+// Under a watchdog, a launch may come in several parts. OpenCL counts each one's groups from zero.
+#ifdef WATCHDOG
+#define GROUP(axis, size) ((uint)(get_group_id(axis) + get_global_offset(axis) / (size)))
+#else
+#define GROUP(axis, size) ((uint)get_group_id(axis))
+#endif
+#define GROUP_X GROUP(0, GROUP_SIZE)
+#define GROUP_Y GROUP(1, 1)
+#define GROUP_Z GROUP(2, 1)
 
 typedef ulong wide_t;
 

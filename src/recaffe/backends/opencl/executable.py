@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
+import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import pyopencl as cl
 
 from recaffe.backends.base import Timing
 from recaffe.backends.gpu.kernel import ALIGNMENT, Launch
 from recaffe.backends.gpu.overflow import Overflow
+from recaffe.backends.opencl import watchdog
+from recaffe.backends.opencl.driver import KernelObject
 from recaffe.backends.opencl.failures import explained
+from recaffe.backends.opencl.hardware import Hardware
 from recaffe.backends.opencl.programs import Programs
+from recaffe.backends.opencl.replay import Command, Replay
 from recaffe.backends.pipeline import Executable
 from recaffe.graph.passes.layout import Buffer
 from recaffe.graph.tensor import Origin
@@ -25,6 +30,7 @@ class Queues(Protocol):
     """What running needs of a device."""
 
     name: str
+    hardware: Hardware
     queue: cl.CommandQueue
     programs: Programs
     unchecked: set[Overflow]
@@ -47,62 +53,91 @@ class OpenClExecutable(Executable):
         self, backend: Queues, steps: Sequence[Lowered], overflow: Overflow | None = None
     ) -> None:
         self._backend, self._steps, self._overflow = backend, steps, overflow
-        self._launches = [launch for step in steps for launch in step.launches]
-        backend.programs.announce(self._launches)
-        self._calls: list[tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]] = []
-        # For each slot: a kernel, the number of an argument, and bytes from the slot's start.
-        self._pointers: dict[int, list[tuple[cl.Kernel, int, int]]] = defaultdict(list)
+        backend.programs.announce(launch for step in steps for launch in step.launches)
         self._bound: dict[int, tuple[int, int]] = {}
 
     def bind(self, slots: Sequence[View]) -> None:
         with explained(self._backend.name):
-            for launch in self._launches[len(self._calls) :]:
-                self._prepare(launch)
-            for slot, pointers in self._pointers.items():
+            for slot, pointers in self._commands.pointers.items():
                 view = slots[slot]
                 assert view.offset % ALIGNMENT == 0, "the compiler copies such inputs"
                 place = view.memory.serial, view.offset * view.item_size
                 if self._bound.get(slot) != place:
                     for kernel, number, distance in pointers:
-                        _point(kernel, number, view.memory.buffer, place[1] + distance)
+                        kernel.set_pointer(number, view.memory.buffer, place[1] + distance)
                     self._bound[slot] = place
 
     def run(self, timings: list[Timing] | None) -> None:
-        backend, enqueue = self._backend, cl.enqueue_nd_range_kernel
+        backend = self._backend
         if self._overflow:
             backend.unchecked.add(self._overflow)
         with explained(backend.name):
             if timings is None:
-                queue = backend.queue
-                for call in self._calls:
-                    enqueue(queue, *call)
-                queue.flush()
+                self._commands.replay.run(backend.queue)
+                backend.queue.flush()
                 return
             backend.queue.finish()
-            events = iter([enqueue(backend.timed_queue, *call) for call in self._calls])
-            backend.timed_queue.finish()
-            for step in self._steps:
-                own = [event.profile for event in itertools.islice(events, len(step.launches))]
-                seconds = sum(profile.end - profile.start for profile in own) * 1e-9
+            measure = self._by_events if backend.hardware.times_events else self._by_the_host
+            for step, seconds in zip(self._steps, measure(), strict=True):
                 timings.append(Timing(step.origins, step.description, seconds, step.flops))
 
-    def _prepare(self, launch: Launch) -> None:
-        kernel, number = self._backend.programs.kernel(launch), 0
+    @functools.cached_property
+    def _commands(self) -> _Commands:
+        return _Commands(self._backend, self._steps)
+
+    def _by_events(self) -> list[float]:
+        queue, commands = self._backend.timed_queue, self._commands
+        events = [[commands.replay.event_of(queue, n) for n in own] for own in commands.of_steps]
+        queue.finish()
+        # A launch may be shorter than a tick of the device's clock, but none takes no time.
+        return [1e-9 * sum(max(e.profile.end - e.profile.start, 1) for e in own) for own in events]
+
+    def _by_the_host(self) -> list[float]:
+        queue, commands, seconds = self._backend.queue, self._commands, []
+        for own in commands.of_steps:
+            started = time.perf_counter()
+            for number in own:
+                commands.replay.event_of(queue, number)
+            queue.finish()
+            seconds.append(time.perf_counter() - started)
+        return seconds
+
+
+class _Commands:
+    """The steps as the driver is given them."""
+
+    def __init__(self, backend: Queues, steps: Sequence[Lowered]) -> None:
+        # For each slot: a kernel, the number of an argument, and bytes from the slot's start.
+        self.pointers: dict[int, list[tuple[KernelObject, int, int]]] = defaultdict(list)
+        # The numbers of each step's commands.
+        self.of_steps: list[range] = []
+        commands: list[Command] = []
+        most, unflushed = backend.hardware.longest_launch, 0.0
+        for step in steps:
+            first = len(commands)
+            for launch in step.launches:
+                kernel = self._with_arguments(backend.programs.kernel(launch), launch)
+                work = watchdog.work(launch, step.flops)
+                for box in watchdog.boxes(launch.groups, work, most):
+                    # A driver submits all that was queued as one, and the watchdog times that.
+                    unflushed += work * math.prod(box.counts) / math.prod(launch.groups)
+                    flushes = unflushed > most / 2
+                    unflushed = 0.0 if flushes else unflushed
+                    commands.append(Command(kernel, launch.group_size, box, flushes))
+            self.of_steps.append(range(first, len(commands)))
+        self.replay = Replay(commands)
+
+    def _with_arguments(self, kernel: KernelObject, launch: Launch) -> KernelObject:
+        number = 0
         for argument in launch.arguments:
             if not isinstance(argument, View):
-                kernel.set_arg(number, argument)
+                kernel.set_scalar(number, argument)
                 number += 1
                 continue
             memory, distance = argument.memory, argument.offset * argument.item_size
             if isinstance(memory, Buffer):
-                self._pointers[memory.slot].append((kernel, number, memory.offset + distance))
+                self.pointers[memory.slot].append((kernel, number, memory.offset + distance))
             else:
-                _point(kernel, number, memory.buffer, distance)
+                kernel.set_pointer(number, memory.buffer, distance)
             number += 2
-        x, y, z = launch.groups
-        self._calls.append((kernel, (x * launch.group_size, y, z), (launch.group_size, 1, 1)))
-
-
-def _point(kernel: cl.Kernel, number: int, buffer: cl.Buffer, distance: int) -> None:
-    kernel.set_arg(number, buffer)
-    kernel.set_arg(number + 1, np.uint64(distance))
+        return kernel

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pyopencl as cl
 
 from recaffe.backends.base import OutOfMemory
+from recaffe.backends.opencl.driver import DriverError
 from recaffe.errors import DeviceError
 
 # Drivers allocate on first use, so any call may be the one to find that memory has run out.
@@ -22,7 +23,7 @@ _EXHAUSTED = (
 def explained(device: str) -> Iterator[None]:
     try:
         yield
-    except cl.Error as error:
+    except (cl.Error, DriverError) as error:
         if error.code in _EXHAUSTED:
             raise OutOfMemory(
                 f"{device} is out of memory ({error}). Close other programs on it, or use fp16"

@@ -12,6 +12,7 @@ import pyopencl as cl
 from recaffe import cache
 from recaffe.backends.gpu.dialect import OPENCL
 from recaffe.backends.gpu.kernel import Launch
+from recaffe.backends.opencl.driver import KernelObject
 from recaffe.errors import DeviceError
 
 _OPTIONS = ["-cl-std=CL1.2", "-w"]
@@ -36,7 +37,7 @@ class Programs:
         with self._lock:
             self._announced.update({x.name: x for x in launches if x.name not in self._built})
 
-    def kernel(self, launch: Launch) -> cl.Kernel:
+    def kernel(self, launch: Launch) -> KernelObject:
         """A new object, with arguments of its own."""
         with self._lock:
             if launch.name not in self._built:
@@ -45,7 +46,7 @@ class Programs:
                     warnings.simplefilter("ignore", cl.CompilerWarning)
                     if missing := [x for x in wanted.values() if not self._load(x.name)]:
                         self._build(missing)
-        return cl.Kernel(self._built[launch.name], launch.name)
+        return KernelObject(self._built[launch.name], launch.name)
 
     def _load(self, name: str) -> bool:
         names = None if name in self._built else cache.load("opencl", self._prefix + name)
