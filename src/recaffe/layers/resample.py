@@ -13,7 +13,7 @@ from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import Call, Layer, Tops, register
 
 
-def _check_images(x: Tensor) -> None:
+def check_images(x: Tensor) -> None:
     if x.ndim != 4 or 0 in x.shape[2:]:
         raise ShapeError(f"the bottom must be (batch, channels, height, width), not {x.shape}")
 
@@ -32,7 +32,7 @@ class Upsample(Layer):
 
     def forward(self, call: Call) -> Tops:
         x, *masks = call.bottoms
-        _check_images(x)
+        check_images(x)
         settings = self.definition.upsample_param
         scale = settings.scale if masks or settings.HasField("scale") else 1
         full = size = self._pair("upsample")
@@ -45,8 +45,8 @@ class Upsample(Layer):
         if min(size) < 1:
             raise DefinitionError(f"the top would be {size[0]}x{size[1]}; scale must be 1 or more")
         if masks:
-            return _unpool(call, x, fn.stop_gradient(masks[0]), size)
-        return _enlarge(x, full).box((0, 0, 0, 0), x.shape[:2] + size)
+            return unpool(call, x, fn.stop_gradient(masks[0]), size)
+        return enlarge(x, full).box((0, 0, 0, 0), x.shape[:2] + size)
 
     def _pair(self, field: str) -> Shape:
         settings, names = self.definition.upsample_param, (f"{field}_h", f"{field}_w")
@@ -56,7 +56,8 @@ class Upsample(Layer):
         return given
 
 
-def _enlarge(x: Tensor, size: Shape) -> Tensor:
+def enlarge(x: Tensor, size: Shape) -> Tensor:
+    """Resize by the nearest value before each place."""
     n, c, h, w = x.shape
     if size[0] % h or size[1] % w:
         rows = x.graph.constant((np.arange(size[0]) * h // size[0]).reshape(1, 1, -1, 1))
@@ -66,7 +67,8 @@ def _enlarge(x: Tensor, size: Shape) -> Tensor:
     return blocks.reshape((n, c, *size))
 
 
-def _unpool(call: Call, x: Tensor, mask: Tensor, size: Shape) -> Tensor:
+def unpool(call: Call, x: Tensor, mask: Tensor, size: Shape) -> Tensor:
+    """Zeros of `size`, with each value at the position in its plane that the mask gives."""
     if mask.shape != x.shape:
         raise ShapeError(f"the mask {mask.shape} needs the shape of the first bottom, {x.shape}")
     n, c, h, w = x.shape
@@ -106,7 +108,7 @@ class Reorg(Layer):
 
     def forward(self, call: Call) -> Tops:
         settings, (x,) = self.definition.reorg_param, call.bottoms
-        _check_images(x)
+        check_images(x)
         (n, c, h, w), s = x.shape, settings.stride
         if not s:
             raise DefinitionError("stride must be given, and be 1 or more")

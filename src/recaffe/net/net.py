@@ -47,7 +47,7 @@ class Net:
     NetParameter, which `origin` then names. `phase`, `level` and `stages` override its state.
     A net that `exposes_blobs` keeps Caffe's promises about every blob; another promises only its
     outputs, its losses and its weights. In int8 it reads the file `calibration`, or else the one
-    beside the weights that it loads.
+    beside the weights that it loads. `own_types` are layers that only this net has.
     """
 
     def __init__(
@@ -65,6 +65,7 @@ class Net:
         seed: np.random.SeedSequence | None = None,
         rank: int = 0,
         world: int = 1,
+        own_types: Mapping[str, LayerFactory] | None = None,
     ) -> None:
         if isinstance(model, str | os.PathLike):
             model = read_model(model)
@@ -83,7 +84,8 @@ class Net:
         context = Context(
             self.training, seed or seeds.next_seed(), Path(self.origin).parent, rank, world
         )
-        self._wire(Builder(self.origin, context, self.backend), compiler)
+        self._own_types = dict(own_types or {})
+        self._wire(Builder(self.origin, context, self.backend, self._own_types), compiler)
         self._warn_of_namesakes()
         self._seeks_calibration = self.options.precision == "int8" and calibration is None
         if calibration is not None:
@@ -138,7 +140,8 @@ class Net:
         """A net on the very same weights, with blobs of its own and perhaps other wiring."""
         other = copy.copy(self)
         other.definition = self.definition if definition is None else definition
-        builder = Builder(self.origin, self._context, self.backend, own_types, is_quiet=True)
+        types = self._own_types | dict(own_types or {})
+        builder = Builder(self.origin, self._context, self.backend, types, is_quiet=True)
         other._wire(builder, compiler)
         other._adopt_weights(self)
         return other

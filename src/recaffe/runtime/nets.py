@@ -14,6 +14,7 @@ from recaffe.formats.files import PathLike
 from recaffe.formats.model_file import ModelFile
 from recaffe.formats.readers import read_model
 from recaffe.net.net import Net
+from recaffe.net.wiring.build import LayerFactory
 from recaffe.net.wiring.rules import in_state
 from recaffe.runtime.inputs import resize_inputs
 
@@ -45,10 +46,17 @@ def open_net(
     device: str | None = None,
     options: Options | None = None,
     calibration: PathLike | None = None,
+    own_types: Mapping[str, LayerFactory] | None = None,
 ) -> Net:
     """The net as its definition has it, data layers and losses included, with weights loaded."""
     net = Net(
-        file, phase, device=device, options=options, calibration=calibration, exposes_blobs=False
+        file,
+        phase,
+        device=device,
+        options=options,
+        calibration=calibration,
+        exposes_blobs=False,
+        own_types=own_types,
     )
     if weights is not None:
         net.load_weights(weights)

@@ -22,19 +22,19 @@ _COMMENT = re.compile(rb"""(?<!\S)#+[^"'#\r\n\0]*(?![^\r\n])""")
 
 def read_net(path: PathLike) -> pb.NetParameter:
     """A net's definition, upgraded to the current form."""
-    with _text_of(path, "net definition") as text:
+    with text_of(path, "net definition") as text:
         return parse_net(text, str(path))
 
 
 def read_solver(path: PathLike) -> pb.SolverParameter:
     """A solver's definition, upgraded to the current form along with any nets inside it."""
-    with _text_of(path, "solver definition") as text:
+    with text_of(path, "solver definition") as text:
         return parse_solver(text, str(path))
 
 
 def read_text_message(path: PathLike, message: Message) -> Message:
     """Fills `message` from a file, as it stands, and returns it."""
-    with _text_of(path, "prototxt file") as text:
+    with text_of(path, "prototxt file") as text:
         return parse_message(text, str(path), message)
 
 
@@ -73,8 +73,8 @@ def to_text(message: Message) -> str:
 
 
 @contextmanager
-def _text_of(path: PathLike, what: str) -> Iterator[str]:
-    """If the block fails, and the file is of another kind altogether, the error says that."""
+def text_of(path: PathLike, what: str) -> Iterator[str]:
+    """A file's text. If the block fails, and the file is of another kind, the error says that."""
     try:
         yield _read_text(path, what)
     except (DefinitionError, FileError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from recaffe.backends.base import OutOfMemory, Timing
 from recaffe.errors import DeviceError
+from recaffe.graph.tensor import Origin
 from recaffe.graph.views import View
 from recaffe.net.blobs.synced_memory import SyncedMemory
 from recaffe.net.plans import debug
@@ -63,7 +65,7 @@ class Runner:
         self.planner = planner
         self.seed = seed
         self.forward_count = 0
-        # When a list, every launch is timed into it.
+        # When a list, every launch and every layer's work on the host is timed into it.
         self.timings: list[Timing] | None = None
         # Whether to log the size of what each layer writes.
         self.debug_info = False
@@ -208,9 +210,11 @@ class Runner:
 
     def _forward_segment(self, segment: Segment) -> None:
         if segment.blob_layer:
+            started = time.perf_counter()
             with errors_at(segment.layers[0].place):
                 segment.blob_layer.reshape_blobs()
                 segment.blob_layer.forward_blobs()
+            self._note_host_time(segment.layers[0].name, started)
         else:
             self._call_hosts(segment)
             self._run_forward(segment, self.planner.forward(segment))
@@ -250,10 +254,18 @@ class Runner:
             if not wired.bottoms:
                 self.planner.check_before_loading(segment)
             read = [wired.bottoms[index] for index in layer.host_bottoms]
+            arrays = [blob.peek() for blob in read]
+            started = time.perf_counter()
             with errors_at(wired.place):
-                results = layer.call_host([blob.peek() for blob in read])
+                results = layer.call_host(arrays)
+            self._note_host_time(wired.name, started)
             for feed, array in zip(wired.feeds, results, strict=True):
                 feed.send(array)
+
+    def _note_host_time(self, layer: str, started: float) -> None:
+        if self.timings is not None:
+            seconds = time.perf_counter() - started
+            self.timings.append(Timing((Origin(layer, "forward"),), "host", seconds, 0))
 
     def _run_forward(self, segment: Segment, chosen: Pass) -> None:
         if self._weighed:
