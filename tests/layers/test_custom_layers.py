@@ -207,3 +207,16 @@ def test_operators_mean_what_numpys_do(tmp_path, device):
         assert_close(results[name], expected)
     diffs = {name: np.full((2, 3), name == "d") for name in "abcde"}
     assert_close(net.backward(**diffs)["x"], np.log(2) * 2**x + y * (x + 1) ** (y - 1))
+
+
+def test_it_may_take_over_a_type_that_importing_writes(tmp_path):
+    own = layer("Pad", "y", "x", None, "pad_param { amount: 3 }")
+    with pytest.raises(DefinitionError, match="its settings are before, after"):
+        build(tmp_path, given("x", 2), own)
+
+    @recaffe.layer("Pad")
+    def pad(x, *, amount=0):
+        return x + amount
+
+    net = build(tmp_path, given("x", 2), own)
+    assert_close(net.forward(x=np.ones(2))["y"], [4, 4])

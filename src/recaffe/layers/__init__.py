@@ -25,6 +25,7 @@ _FAMILIES = (
     "detection.yolo",
     "eltwise",
     "forks",
+    "imported",
     "indexing",
     "inner_product",
     "input",

@@ -164,12 +164,15 @@ class BlobLayer(Layer):
 
 
 REGISTRY: dict[str, type[Layer]] = {}
+# Types that a custom layer may take over, since users had these names before recaffe did.
+REPLACEABLE: set[str] = set()
 _LayerClass = TypeVar("_LayerClass", bound=type[Layer])
 
 
-def register(*type_names: str) -> Callable[[_LayerClass], _LayerClass]:
+def register(*type_names: str, replaceable: bool = False) -> Callable[[_LayerClass], _LayerClass]:
     def add(layer_class: _LayerClass) -> _LayerClass:
         REGISTRY.update(dict.fromkeys(type_names, layer_class))
+        REPLACEABLE.update(type_names if replaceable else ())
         return layer_class
 
     return add

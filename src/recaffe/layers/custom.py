@@ -15,7 +15,7 @@ from recaffe.formats.caffe.prototxt import to_text
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Graph, Tensor
 from recaffe.layers import layer_types
-from recaffe.layers.base import MANY, Call, Layer, Tops, Weight
+from recaffe.layers.base import MANY, REPLACEABLE, Call, Layer, Tops, Weight
 from recaffe.layers.settings import Settings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -113,7 +113,7 @@ def layer(type_name: str, *, loss: bool = False) -> Callable[[_Function], _Funct
 
     def register(function: _Function) -> _Function:
         types = layer_types()
-        if not issubclass(types.get(type_name, Custom), Custom):
+        if type_name not in REPLACEABLE and not issubclass(types.get(type_name, Custom), Custom):
             raise UsageError(f"{type_name} is one of recaffe's own layers; choose another name")
         arguments = list(inspect.signature(function).parameters.values())
         bottoms = [a for a in arguments if a.kind <= a.POSITIONAL_OR_KEYWORD]

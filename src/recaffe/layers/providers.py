@@ -11,9 +11,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.caffe.schema import Message
+from recaffe.formats.caffe.custom_blocks import squashed
+from recaffe.formats.caffe.schema import Message, pb
 from recaffe.layers import layer_class, layer_types
-from recaffe.layers.base import Layer
+from recaffe.layers.base import REPLACEABLE, Layer
 from recaffe.layers.detection.proposals import PythonProposal
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def entry_points() -> EntryPoints:
 def class_of(definition: Message, folder: Path | None) -> type[Layer]:
     """`folder` is that of the definition's file."""
     kind = definition.type
-    if kind not in layer_types():
+    if kind not in layer_types() or kind in REPLACEABLE:
         if definition.python_param.module:
             import_beside(definition.python_param.module, folder)
         else:
@@ -50,8 +51,16 @@ def class_of(definition: Message, folder: Path | None) -> type[Layer]:
         from recaffe.layers.custom import Custom
 
         if not issubclass(found, Custom):
-            raise DefinitionError(f"{kind} has no block of settings by its own name; remove it")
+            raise DefinitionError(_unknown_block(kind))
     return found
+
+
+def _unknown_block(kind: str) -> str:
+    for block in pb.LayerParameter.DESCRIPTOR.fields:
+        if block.message_type and squashed(block.name) == squashed(kind):
+            known = ", ".join(block.message_type.fields_by_name)
+            return f"{block.name} has a wrong name or value in it; its settings are {known}"
+    return f"{kind} has no block of settings by its own name; remove it"
 
 
 def import_beside(name: str, folder: Path | None) -> ModuleType:

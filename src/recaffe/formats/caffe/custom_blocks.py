@@ -7,9 +7,15 @@ the layer, unparsed, in the field `custom_param`.
 import re
 from dataclasses import dataclass, field
 
+from google.protobuf import text_format
+
 from recaffe.formats.caffe.schema import pb
 
 _TOKEN = re.compile(r"""\#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.+-]+|[^\s:]""")
+# Of types that a custom layer may take over. Such a block is ours only if it fits the schema.
+_REPLACEABLE = frozenset(
+    {"interpolate_param", "layer_norm_param", "pad_param", "pixel_shuffle_param"}
+)
 
 
 @dataclass
@@ -29,7 +35,7 @@ def squashed(name: str) -> str:
 
 def quote_custom_blocks(text: str) -> str:
     """`text`, whose braces are balanced, with such blocks rewritten. Lines keep their numbers."""
-    fields = set(pb.LayerParameter.DESCRIPTOR.fields_by_name)
+    fields = set(pb.LayerParameter.DESCRIPTOR.fields_by_name) - _REPLACEABLE
     if fields.issuperset(re.findall(r"\b\w+_param\b", text)):
         return text
     known = set(map(squashed, fields))
@@ -51,6 +57,8 @@ def quote_custom_blocks(text: str) -> str:
     pieces, done = [], 0
     for block, last in found:
         end = tokens[last].end()
+        if block.name in _REPLACEABLE and _fits_the_schema(text[block.start : end]):
+            continue
         inside = text[tokens[block.first - 1].end() : tokens[last].start()]
         bare = _TOKEN.sub(lambda token: "" if token[0][0] == "#" else token[0], inside)
         line = re.sub(r"\s*\n\s*", " ", bare).strip()
@@ -59,3 +67,11 @@ def quote_custom_blocks(text: str) -> str:
         pieces += [text[done : block.start], f'custom_param: "{quoted}"', breaks]
         done = end
     return "".join([*pieces, text[done:]])
+
+
+def _fits_the_schema(block: str) -> bool:
+    try:
+        text_format.Parse(block, pb.LayerParameter())
+    except text_format.ParseError:
+        return False
+    return True
