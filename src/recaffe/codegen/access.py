@@ -114,6 +114,8 @@ def from_float(value: Value, dtype: str) -> Value:
         if k.lanes == 16 and k.target.has("avx512bf16"):
             narrow = k.intrinsic("x86.avx512bf16.cvtneps2bf16.512", k.vector("bfloat"), value)
             return narrow.cast("bitcast", "i16")
+        if k.target.has("bf16"):
+            return value.cast("fptrunc", "bfloat").cast("bitcast", "i16")
         bits = value.cast("bitcast", "i32")
         rounded = k.select(value.differs(value), 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))
         return (rounded >> 16).cast("trunc", "i16")

@@ -6,6 +6,7 @@ import functools
 import os
 from typing import NamedTuple
 
+from recaffe.codegen.processor import arm_features
 from recaffe.errors import DeviceError
 
 
@@ -26,17 +27,19 @@ class Target(NamedTuple):
         """The float32s in a vector."""
         return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
 
-    @property
-    def registers(self) -> int:
-        return 16 if self.is_x86 and self.lanes < 16 else 32
-
 
 @functools.cache
 def _enabled(features: str) -> frozenset[str]:
     return frozenset(feature[1:] for feature in features.split(",") if feature.startswith("+"))
 
 
-_LIMITS = {"avx2": ("haswell", "+avx2,+fma"), "sse4": ("nehalem", "+sse4.2")}
+# A processor to schedule for, the features that it must have, and those that it may keep.
+_LIMITS = {
+    "avx512": ("skylake-avx512", "+avx2,+fma,+avx512bw", ("avx512vnni", "avx512bf16")),
+    "avxvnni": ("haswell", "+avx2,+fma,+avxvnni", ()),
+    "avx2": ("haswell", "+avx2,+fma", ()),
+    "sse4": ("nehalem", "+sse4.2", ()),
+}
 
 
 def host_target(limit: str | None = None) -> Target:
@@ -48,13 +51,17 @@ def host_target(limit: str | None = None) -> Target:
         binding.get_host_cpu_name(),
         binding.get_host_cpu_features().flatten(),
     )
+    if host.triple.startswith(("aarch64", "arm64")):
+        features = [host.features, *(f"+{name}" for name in arm_features())]
+        host = host._replace(features=",".join(filter(None, features)))
     limit = (limit or os.environ.get("RECAFFE_CPU_LIMIT", "")).lower()
     if not limit:
         return host
-    usable = [name for name, (_, needs) in _LIMITS.items() if all(map(host.has, _enabled(needs)))]
+    usable = [name for name, row in _LIMITS.items() if all(map(host.has, _enabled(row[1])))]
     if limit not in usable:
         raise DeviceError(
             f"RECAFFE_CPU_LIMIT is {limit!r}, but this processor can be limited only to: "
             f"{', '.join(usable) or 'nothing'}"
         )
-    return Target(host.triple, *_LIMITS[limit])
+    cpu, needed, optional = _LIMITS[limit]
+    return Target(host.triple, cpu, needed + "".join(f",+{x}" for x in optional if host.has(x)))

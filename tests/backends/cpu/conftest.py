@@ -4,20 +4,26 @@ import pytest
 
 from recaffe import backends
 from recaffe.backends.cpu.compiler import CpuBackend
+from recaffe.backends.host import HostMemory
 from recaffe.codegen.target import host_target
 from recaffe.errors import DeviceError
+from tests.backends.cpu import emulation
 
 
 @functools.cache
 def _backend(limit, threads):
-    return CpuBackend(host_target(limit), threads)
+    return CpuBackend(emulation.TARGETS.get(limit) or host_target(limit), threads)
 
 
 @pytest.fixture
 def use_cpu(monkeypatch):
-    """Makes "cpu" mean a back end with this limit on instructions and this many threads."""
+    """Makes "cpu" mean a back end with this many threads, and either this limit on instructions
+    or this one of `emulation.TARGETS`.
+    """
 
     def use(limit=None, threads=2):
+        if limit in emulation.TARGETS:
+            emulation.install(monkeypatch)
         try:
             backend = _backend(limit, threads)
         except DeviceError as error:
@@ -27,3 +33,15 @@ def use_cpu(monkeypatch):
         return backend
 
     return use
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """Kernels read past their operands, and must let none of that reach a result."""
+    allocate = HostMemory.__init__
+
+    def with_nans(memory, size):
+        allocate(memory, size)
+        memory.bytes[:] = 0xFF
+
+    return lambda: monkeypatch.setattr(HostMemory, "__init__", with_nans)

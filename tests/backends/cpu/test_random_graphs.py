@@ -4,7 +4,6 @@ import math
 
 import pytest
 
-from recaffe.backends.host import HostMemory
 from recaffe.graph import functions as fn
 from tests.backends.harness import Case
 from tests.backends.test_ops import window_of
@@ -60,18 +59,6 @@ class Chain:
             return fn.tanh(x + other * 0.7)
         both = fn.concatenate([x, other], 1)
         return both.slice(1, self.pick(0, 1), both.shape[1])
-
-
-@pytest.fixture
-def poisoned_memory(monkeypatch):
-    """Kernels read past their operands, and must let none of that reach a result."""
-    allocate = HostMemory.__init__
-
-    def with_nans(memory, size):
-        allocate(memory, size)
-        memory.bytes[:] = 0xFF
-
-    return lambda: monkeypatch.setattr(HostMemory, "__init__", with_nans)
 
 
 @pytest.mark.parametrize("seed", range(50))

@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 from recaffe.backends.convolution.problem import ConvolutionProblem
 from recaffe.backends.cpu.kernels.launch import Machine, ceil_div
-from recaffe.backends.cpu.kernels.tile import panel_vectors
 from recaffe.backends.cpu.kernels.transforms import SIDES
-from recaffe.graph.tensor import ITEM_SIZES
 
 # Costs are in vector multiply-adds. These were fitted to `python -m benchmarks.kernels`.
 _VECTOR_FROM_MEMORY = 20
@@ -32,12 +30,22 @@ class Algorithm(NamedTuple):
 def candidates(machine: Machine, problem: ConvolutionProblem) -> list[Algorithm]:
     """The likeliest first."""
     columns = problem.sides[1]
-    vectors = panel_vectors(machine.target, columns)
     sizes = [0, *_winograd_sizes(machine, problem)]
     sizes.sort(key=lambda outputs: _cost(machine, problem, outputs))
-    widths = range(2, min(ceil_div(columns, machine.lanes), machine.target.registers // 8) + 1)
-    others = [n for n in widths if n != vectors and problem.direction != "weights"]
-    return [Algorithm(n, vectors) for n in sizes] + [Algorithm(sizes[0], n) for n in others]
+    multipliers = [machine.multiplier("float32" if n else problem.dtype) for n in sizes]
+    found = [
+        Algorithm(outputs, multiplier.best_tile(columns).vectors)
+        for outputs, multiplier in zip(sizes, multipliers, strict=True)
+    ]
+    if problem.direction == "weights":
+        return found
+    widths = [n for n in multipliers[0].widths if 1 < n <= ceil_div(columns, machine.lanes)]
+    return found + [Algorithm(sizes[0], n) for n in widths if n != found[0].vectors]
+
+
+def least_cost(machine: Machine, problem: ConvolutionProblem) -> float:
+    """That of the likeliest algorithm, by which to compare types."""
+    return min(_cost(machine, problem, n) for n in [0, *_winograd_sizes(machine, problem)])
 
 
 def _winograd_sizes(machine: Machine, problem: ConvolutionProblem) -> list[int]:
@@ -69,13 +77,13 @@ def _cost(machine: Machine, problem: ConvolutionProblem, outputs: int) -> float:
         transforms = layers * ceil_div(channels, machine.lanes) * _INPUT_TRANSFORM
         transforms += vectors * _OUTPUT_TRANSFORM
         weights = planes * layers * channels * vectors
-        products, rest = (
-            tiles * (weights + planes * vectors * _TILE_OVERHEAD),
-            tiles * planes * transforms,
-        )
+        products: float = tiles * (weights + planes * vectors * _TILE_OVERHEAD)
+        rest = tiles * planes * transforms
     else:
-        weights = math.prod(kernel) * channels * vectors * ITEM_SIZES[problem.dtype] // 4
-        products, rest = shape[0] * math.prod(shape[2:]) * (weights + vectors * _TILE_OVERHEAD), 0
+        multiplier = machine.multiplier(problem.dtype)
+        weights = math.prod(kernel) * channels * vectors // multiplier.per_word
+        pixel = weights * multiplier.cost + vectors * _TILE_OVERHEAD
+        products, rest = shape[0] * math.prod(shape[2:]) * pixel, 0
     if problem.stable:
         # Reading the weights overlaps the products, though never wholly.
         return rest + math.hypot(products, weights * _VECTOR_PREFETCHED)

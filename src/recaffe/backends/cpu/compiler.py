@@ -30,7 +30,7 @@ class CpuBackend(HostBackend):
     name = "cpu"
 
     def __init__(self, target: Target, threads: int) -> None:
-        self.machine = Machine(target, threads)
+        self.machine = Machine.here(target, threads)
         self.jit = Jit(target)
         self.pool = ThreadPool(self.jit, threads)
         self.most_callers = threads
@@ -43,20 +43,26 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
     def __init__(self, backend: CpuBackend, options: Options) -> None:
         threads = min(options.threads or backend.machine.threads, backend.machine.threads)
         self._cpu, self._machine = backend, backend.machine._replace(threads=threads)
-        self._precision = precision.usable(self._machine.target, options.precision)
+        self._precision = precision.usable(self._machine.instructions, options.precision)
         super().__init__(backend, options)
 
     def device_description(self) -> str:
         return repr(self._machine)
 
     def select(self, function: Function) -> Function:
+        machine, dtype = self._machine, "float32"
+        if self._precision != "float32" and machine.instructions.multiplies("bfloat16"):
+            dtype = "bfloat16"
         if self._precision == "int8":
-            function = quantize(function, self.options.ranges(function), suits_int8)
-        dtype = "float32"
-        if self._precision != "float32" and precision.has_bf16(self._machine.target):
-            spared = heads(function) if function.stable else ()
-            function, dtype = narrow(function, "bfloat16", spared), "bfloat16"
-        return select_kernels(function, self._machine, dtype, self._choose)
+            suits = functools.partial(suits_int8, machine, dtype)
+            ranges, sums_pairs = (
+                self.options.ranges(function),
+                machine.multiplier("int8").sums_pairs,
+            )
+            function = quantize(function, ranges, suits, sums_pairs=sums_pairs)
+        if dtype != "float32":
+            function = narrow(function, dtype, heads(function) if function.stable else ())
+        return select_kernels(function, machine, dtype, self._choose)
 
     def _choose(self, problem: ConvolutionProblem) -> Algorithm:
         candidates = algorithms.candidates(self._machine, problem)

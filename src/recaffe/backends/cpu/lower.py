@@ -12,11 +12,10 @@ from recaffe.backends.cpu.kernels.elementwise import random_launch
 from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.indexing import indexing_launch
 from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch
-from recaffe.backends.cpu.kernels.packing import packing_launches
+from recaffe.backends.cpu.kernels.packing import spaced_packing_launches
 from recaffe.backends.cpu.kernels.product import product_launches
 from recaffe.backends.cpu.kernels.reduction import reduce_launches
 from recaffe.backends.cpu.kernels.stencil import depthwise_gradient_launches, window_launch
-from recaffe.backends.cpu.kernels.tile import tile_of
 from recaffe.backends.cpu.kernels.transforms import Transform
 from recaffe.graph import ops
 from recaffe.graph.passes.layout import Step
@@ -48,7 +47,7 @@ def lower(machine: Machine, step: Step) -> list[Launch]:
         case Arrange():
             return [copy_launch(machine, inputs[0], outputs[0])]
         case cpu.Pack():
-            return packing_launches(machine, inputs[0], outputs[0], op.dtype, scratch)
+            return spaced_packing_launches(machine, inputs[0], outputs[0], op.dtype, scratch)
         case cpu.WinogradWeights():
             transform = Transform("weights", op.outputs, op.kernel[-1])
             return [winograd.weights_launch(machine, inputs[0], outputs[0], transform, op.flipped)]
@@ -80,7 +79,7 @@ def _heavy(
             settings = op.window, op.groups, op.planar
             return direct.weight_gradient_launches(machine, *settings, x, other, epilogue, scratch)
         case cpu.Winograd():
-            shape = op.window, op.groups, op.outputs, tile_of(machine.target, op.vectors)
+            shape = op.window, op.groups, op.outputs, machine.multiplier().tile(op.vectors)
             return winograd.convolution_launches(machine, *shape, x, other, epilogue, scratch)
         case cpu.Depthwise():
             return [window_launch(machine, "weigh", op.window, op.transposed, x, other, epilogue)]

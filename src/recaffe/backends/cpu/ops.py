@@ -9,7 +9,7 @@ from recaffe.graph.ops import Op, Shape, Window
 
 @dataclass(frozen=True)
 class Pack(Op):
-    """(groups, columns, outer, inner) as panels of words of `dtype`."""
+    """(groups, columns, outer, inner) as (groups, panels, lines, width), in words of `dtype`."""
 
     dtype: str
 

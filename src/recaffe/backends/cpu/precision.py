@@ -5,33 +5,21 @@ from __future__ import annotations
 import functools
 import logging
 
-from recaffe.codegen.target import Target
+from recaffe.backends.cpu.instruction_sets.base import InstructionSet
 
 logger = logging.getLogger(__name__)
 
-
-def has_bf16(target: Target) -> bool:
-    return target.lanes == 16 and target.has("avx512bf16")
-
-
-def has_int8(target: Target) -> bool:
-    return target.has("avx512vnni" if target.lanes == 16 else "avxvnni")
+_OPERANDS = {"float32": "float32", "bf16": "bfloat16", "int8": "int8"}
 
 
 @functools.cache
-def usable(target: Target, precision: str) -> str:
+def usable(instructions: InstructionSet, precision: str) -> str:
     """The precision asked for, or else float32, with one notice."""
-    if precision == "float32" or {"bf16": has_bf16, "int8": has_int8}.get(precision, _never)(
-        target
-    ):
+    if precision not in _OPERANDS:
+        reason = f"The precision {precision} is for GPUs"
+    elif not instructions.multiplies(_OPERANDS[precision]):
+        reason = f"This processor has no {precision} instructions ({instructions.needs[precision]})"
+    else:
         return precision
-    reason = {
-        "bf16": "This processor has no bf16 instructions (AVX-512 BF16)",
-        "int8": "This processor has no int8 dot product (VNNI)",
-    }.get(precision, f"The precision {precision} is for GPUs")
     logger.warning("%s, so the net runs in float32.", reason)
     return "float32"
-
-
-def _never(target: Target) -> bool:
-    return False

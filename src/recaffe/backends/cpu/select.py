@@ -8,10 +8,11 @@ from collections.abc import Callable
 from recaffe.backends.convolution.ops import arranged
 from recaffe.backends.convolution.problem import AnyConvolution, ConvolutionProblem
 from recaffe.backends.cpu import ops as cpu
-from recaffe.backends.cpu.algorithms import Algorithm
+from recaffe.backends.cpu.algorithms import Algorithm, least_cost
+from recaffe.backends.cpu.instruction_sets.base import Tile
 from recaffe.backends.cpu.kernels import gemv, winograd
 from recaffe.backends.cpu.kernels.launch import Machine, round_up
-from recaffe.backends.cpu.kernels.packing import panels_shape, per_word
+from recaffe.backends.cpu.kernels.packing import panels_shape, per_word, with_spare_lines
 from recaffe.graph import functions as fn
 from recaffe.graph import ops
 from recaffe.graph.ops import Shape, Window
@@ -21,6 +22,8 @@ from recaffe.graph.tensor import Function, Node, Tensor
 
 # With fewer channels than this, runs go along the image's rows instead.
 FEW_CHANNELS = 5
+# So many products of bytes cannot overflow an int32.
+_MOST_BYTES_SUMMED = 1 << 16
 Chooser = Callable[[ConvolutionProblem], Algorithm]
 
 
@@ -38,7 +41,7 @@ def select_kernels(function: Function, machine: Machine, dtype: str, choose: Cho
             is_stable = output in has_stable_weights
             if isinstance(op, ops.MatrixProduct):
                 return _product(node, machine, dtype, choose) if is_stable else None
-            problem = _problem(node, dtype, is_stable)
+            problem = _problem(machine, node, dtype, is_stable)
             if problem.is_depthwise:
                 return _depthwise(node, problem)
             first, second = node.inputs
@@ -52,22 +55,31 @@ def select_kernels(function: Function, machine: Machine, dtype: str, choose: Cho
     return rewrite(function, rule)
 
 
-def suits_int8(node: Node) -> bool:
-    """Few channels, as in a first or a depthwise layer, cannot fill a word, and stay floats."""
-    if isinstance(node.op, ops.Convolution):
-        channels = node.inputs[1].shape[1]
-        return channels >= FEW_CHANNELS and (node.op.groups == 1 or channels % 4 == 0)
-    return isinstance(node.op, ops.MatrixProduct)
+def suits_int8(machine: Machine, otherwise: str, node: Node) -> bool:
+    """Whether bytes are likely to be faster than products in the type `otherwise`."""
+    if isinstance(node.op, ops.MatrixProduct):
+        rows, depth = node.inputs[0].shape
+        return rows <= gemv.MOST_ROWS or depth <= _MOST_BYTES_SUMMED
+    problem = ConvolutionProblem.of(node, "uint8", stable=True)
+    channels = problem.sides[0]
+    # Few channels, as in a first or a depthwise layer, cannot fill a word.
+    if channels < FEW_CHANNELS or (problem.groups > 1 and channels % 4):
+        return False
+    if channels * math.prod(problem.window.kernel) > _MOST_BYTES_SUMMED:
+        return False
+    return least_cost(machine, problem) < least_cost(machine, problem._replace(dtype=otherwise))
 
 
 def _covers_all(window: Window, x: Tensor, y: Tensor) -> bool:
     return {*y.shape[2:]} == {1} and window.kernel == x.shape[2:] and not any(window.pad)
 
 
-def _problem(node: Node, dtype: str, stable: bool) -> ConvolutionProblem:
+def _problem(machine: Machine, node: Node, dtype: str, stable: bool) -> ConvolutionProblem:
     (first, second), problem = node.inputs, ConvolutionProblem.of(node, dtype, stable)
     if second.dtype == "int8":
-        return problem._replace(dtype=first.dtype)
+        # What an offset adds to a deconvolution differs from pixel to pixel.
+        is_uneven = problem.direction == "data" and machine.multiplier(first.dtype).input_offset
+        return problem._replace(dtype="float32" if is_uneven else first.dtype)
     channels = problem.sides[0]
     if channels < FEW_CHANNELS:
         fills_words = _is_planar(problem) and problem.window.kernel[-1] > 1
@@ -133,14 +145,13 @@ def convolve(
         weights = second.reshape((*sizes[:2], channels * sizes[3] // across, across))
     else:
         weights = second.reshape(sizes).permute((0, 2, 3, 1) if is_transposed else (0, 1, 3, 2))
-    word = "int8" if "int8" in dtype else dtype
-    packed_shape = panels_shape(weights.shape, algorithm.vectors * machine.lanes, word)
-    panels = graph.apply(cpu.Pack(word), [weights], packed_shape)
+    multiplier = machine.multiplier(dtype)
+    panels = _packed(weights, multiplier.tile(algorithm.vectors))
 
     op: ops.Op
     if algorithm.outputs:
         transform = cpu.WinogradWeights(algorithm.outputs, window.kernel, is_transposed)
-        planes_shape = winograd.weights_shape(packed_shape, window.kernel, algorithm.outputs)
+        planes_shape = winograd.weights_shape(panels.shape, window.kernel, algorithm.outputs)
         if is_transposed:
             window = window._replace(
                 pad=tuple(n - 1 - p for n, _, p, _ in zip(*window, strict=True))
@@ -168,11 +179,19 @@ def convolve(
             whole_words, last = first.shape[1], last + -across % per_word(dtype)
         x = _padded(first.astype(dtype), whole_words, window.pad, (*outer, last))
         op = cpu.Direct(window, groups, problem.flops, planar)
-    if dtype == "int8":
-        # The kernel adds 128 to each signed input.
+    if multiplier.input_offset:
         excess = second.sum(range(1, second.ndim)).reshape((shape[1],) + (1,) * (len(shape) - 2))
-        return graph.apply(op, [x, panels], shape, stored) - excess * 128
+        return graph.apply(op, [x, panels], shape, stored) - excess * multiplier.input_offset
     return graph.apply(op, [x, panels], shape, stored)
+
+
+def _packed(weights: Tensor, tile: Tile) -> Tensor:
+    """(groups, columns, outer, inner) as (groups, panels, outer, words, width)."""
+    dtype = tile.multiplier.weights_dtype
+    shape = panels_shape(weights.shape, tile.width, dtype)
+    spaced = with_spare_lines(shape, tile.multiplier.spare_lines(shape[3]))
+    lines = weights.graph.apply(cpu.Pack(dtype), [weights], spaced)
+    return lines.slice(2, 0, shape[2] * shape[3]).reshape(shape)
 
 
 def _weight_gradient(

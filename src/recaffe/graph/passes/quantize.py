@@ -6,13 +6,13 @@ negative uses all 255 steps; zero is exact either way, so padding stays zero.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from recaffe.graph import functions as fn
 from recaffe.graph import ops
 from recaffe.graph.passes.prune import prune, rewrite, share_repeats
-from recaffe.graph.tensor import Function, Node, Tensor
+from recaffe.graph.tensor import Function, Node, Tensor, replaced
 
 _PRODUCTS = (ops.Convolution, ops.ConvolutionDataGradient, ops.MatrixProduct)
 
@@ -33,11 +33,13 @@ def quantize(
     ranges: Mapping[Tensor, tuple[float, float]],
     suits: Callable[[Node], bool],
     has_unsigned: bool = True,
+    sums_pairs: bool = False,
 ) -> Function:
     """Rewrite each convolution, deconvolution and product that has a range and `suits` the device.
 
     The op stays, but its input is uint8 (only if the device `has_unsigned`) or int8, and its
-    weights are int8. Its float32 result holds the integer sums, and a map scales them.
+    weights are int8. Its float32 result holds the integer sums, and a map scales them. If the
+    device `sums_pairs` of adjacent channels' products in 16 bits, no weights can make it saturate.
     """
     # By each node's output, since rewriting renames its inputs.
     codes = {
@@ -66,7 +68,7 @@ def quantize(
         if x in producers and isinstance(producers[x].op, ops.MaxPool):
             # Maxima lie in their input's range, and its bytes may be there already.
             code = chosen.get(producers[x].inputs[0], code)
-        rounded, steps = _rounded_weights(node.op, weights)
+        rounded, steps = _rounded_weights(node.op, weights, sums_pairs)
         operands = encoded(x, code), rounded
         scale = (steps * code.step).reshape((y.shape[1],) + (1,) * (y.ndim - 2))
         return y.graph.apply(node.op, operands, y.shape) * scale
@@ -74,14 +76,23 @@ def quantize(
     return prune(share_repeats(rewrite(function, rule)))
 
 
-def _rounded_weights(op: ops.Op, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _rounded_weights(op: ops.Op, weights: Tensor, sums_pairs: bool) -> tuple[Tensor, Tensor]:
     """The weights as bytes, and the size of a step for each output channel."""
-    shape, axes = (
-        weights.shape,
-        [0] if isinstance(op, ops.MatrixProduct) else range(1, weights.ndim),
-    )
+    shape, channel_axis = weights.shape, 0 if isinstance(op, ops.MatrixProduct) else 1
+    axes: Sequence[int] = range(1, weights.ndim) if channel_axis else [0]
     if isinstance(op, ops.ConvolutionDataGradient):
         weights, axes = weights.reshape((op.groups, shape[0] // op.groups, shape[1], -1)), [1, 3]
     largest = abs(weights).max(axes)
+    if sums_pairs:
+        # Rounded, a pair adds up to 128 at most, and 255 times that fits. Halving every weight
+        # would do too, but the largest two are seldom neighbours.
+        largest = fn.maximum(largest, abs(_pair_sums(weights, channel_axis)).max(axes))
     steps = fn.where(largest > 0, largest, 1) / 127
     return (weights / steps).astype("int8").reshape(shape), steps
+
+
+def _pair_sums(x: Tensor, axis: int) -> Tensor:
+    pairs = (x.shape[axis] + 1) // 2
+    whole = fn.pad(x, (0,) * x.ndim, replaced(x.shape, axis, 2 * pairs))
+    split = whole.reshape((*x.shape[:axis], pairs, 2, *x.shape[axis + 1 :]))
+    return split.sum(axis + 1).reshape(replaced(x.shape, axis, pairs))

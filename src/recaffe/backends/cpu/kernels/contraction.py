@@ -6,18 +6,19 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from recaffe.backends.cpu.instruction_sets.amx import MatrixMultiplier
 from recaffe.backends.cpu.kernels import walk
-from recaffe.backends.cpu.kernels.epilogue import Epilogue, epilogue_call
-from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine, ceil_div, round_up
-from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES, multiply_call, tile_of
+from recaffe.backends.cpu.kernels.block import Block, block_call
+from recaffe.backends.cpu.kernels.epilogue import Epilogue
+from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine, ceil_div
+from recaffe.backends.cpu.kernels.partition import Product, partition, reused_bytes
+from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES
 from recaffe.codegen.builder import Builder, Value
 from recaffe.codegen.jit import Kernel
 from recaffe.graph.views import View, merge_axes
 
-# What a task reuses should stay in the second-level cache.
-_REUSED_BYTES = 288 << 10
-_MOST_ROWS_A_TASK = 1024
-_ROWS_A_READING = 64
+# A matrix multiplier takes the depth whole, unless a tile of A and a panel would leave the cache.
+_MOST_GATHERED_WORDS = 2048
 
 
 class Run(NamedTuple):
@@ -45,49 +46,33 @@ def contraction_launch(
     Given `tasks`, each has about that share of the rows, with all their columns.
     """
     groups, panel_count, *_, width = panels.shape
-    tile = tile_of(machine.target, width // machine.lanes)
+    tile = machine.multiplier(a.starts.dtype).tile(width // machine.lanes)
     rows, columns = a.starts.size, epilogue.shape[-1] // groups
-    depth = sum(run.steps for run in a.runs)
-    chunks = _chunks(a.runs, depth, _REUSED_BYTES // tile.line_bytes)
+    depth, most_words = sum(run.steps for run in a.runs), reused_bytes(machine) // tile.line_bytes
+    if isinstance(tile.multiplier, MatrixMultiplier):
+        most_words = _MOST_GATHERED_WORDS
+    chunks = _chunks(a.runs, depth, most_words)
     loops = merge_axes(a.starts.shape, [a.starts.strides])
     pitch = loops[-1][1][0] * a.starts.item_size if loops else 0
 
+    product = Product(groups, rows, columns, depth, len(chunks), pitch)
+    row_blocks, panel_blocks, by_panels, rows_outer = partition(machine, tile, product, tasks)
     tiles = ceil_div(rows, tile.rows)
-    rows_outer = panel_count * depth * tile.line_bytes <= _REUSED_BYTES and tiles > 8
-    row_bytes = max(min(pitch, depth * 4 // len(chunks)), 4)
-    most_rows = _MOST_ROWS_A_TASK if rows_outer else min(_REUSED_BYTES // row_bytes, 384)
-    cycles = groups * rows * panel_count * tile.vectors * (depth // 2 + 4)
-    wanted = ceil_div(machine.tasks_for(cycles), groups)
-    row_blocks = ceil_div(tiles, max(most_rows // tile.rows, 8))
-    # A thread that keeps its rows from layer to layer finds them in its own cache. But it reads
-    # all the weights, and with few rows that takes longer than the arithmetic.
-    by_panels = not rows_outer and columns > rows and rows < _ROWS_A_READING * machine.threads
-    if tasks:
-        row_blocks, panel_blocks = min(max(tasks, row_blocks), tiles), 1
-    elif by_panels:
-        panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
-        if panel_blocks * row_blocks * groups < 2 * machine.threads:
-            row_blocks = max(row_blocks, min(ceil_div(wanted, panel_blocks), ceil_div(tiles, 4)))
-    else:
-        shared = min(wanted, tiles // 2) if rows_outer else min(wanted // panel_count, tiles // 8)
-        row_blocks = min(round_up(max(row_blocks, shared), min(wanted, machine.threads)), tiles)
-        panel_blocks = min(panel_count, ceil_div(wanted, row_blocks))
-    block_rows = ceil_div(tiles, row_blocks) * tile.rows
-
-    c_steps, c_bytes = (tile.line_bytes, 0, 0), tile.rows * tile.line_bytes
-    if len(chunks) > 1:
-        panel_blocks = max(panel_blocks, ceil_div(panel_count, 4))
-        c_steps = (tile.line_bytes, c_bytes, block_rows * tile.line_bytes)
-        c_bytes = c_steps[2] * ceil_div(panel_count, panel_blocks)
-    multiply = multiply_call(
+    block = Block(
+        rows=ceil_div(tiles, row_blocks) * tile.rows,
+        panels=ceil_div(panel_count, panel_blocks),
+        runs=max(map(len, chunks)),
+        words=max(sum(run.steps for run in runs) for runs in chunks),
+        is_carried=len(chunks) > 1,
+    )
+    multiply, c_bytes = block_call(
         tile,
-        a.starts.dtype,
+        block,
+        epilogue,
         row_counts=[rows],
         columns=columns,
         a_step=a.step,
         panel_bytes=panels.strides[1] * 4,
-        c_steps=c_steps,
-        epilogue=epilogue_call(epilogue, tile.rows),
         rows_outer=rows_outer,
         a_ahead_step=ceil_div(tile.rows * pitch, a.runs[0].steps if a.runs else 1),
     )
@@ -122,7 +107,7 @@ def contraction_launch(
         "c_bytes": c_bytes,
     }
     tasks = math.prod((groups, row_blocks, panel_blocks))
-    scratch_bytes = c_bytes + (block_rows + 2 * tile.rows) * 8
+    scratch_bytes = c_bytes + (block.rows + 2 * tile.rows) * 8
     return Launch(Call(Kernel(contraction_kernel), arguments), tasks, name, scratch_bytes)
 
 

@@ -55,10 +55,11 @@ class Epilogue(NamedTuple):
         return self.viewed(lambda view: view.permute(order))
 
 
-def epilogue_call(epilogue: Epilogue, rows_ahead: int) -> Call:
+def epilogue_call(epilogue: Epilogue, rows_ahead: int, source: str = "float32") -> Call:
     """Columns are the last axis, and rows are the others in order.
 
-    While it works on one row, the kernel prefetches the row so many further on.
+    While it works on one row, the kernel prefetches the row so many further on. `source` is the
+    type of the results.
     """
     views = [*epilogue.operands, *epilogue.outputs]
     *shape, columns = epilogue.shape
@@ -71,11 +72,17 @@ def epilogue_call(epilogue: Epilogue, rows_ahead: int) -> Call:
     for index, (view, step) in enumerate(zip(views, steps, strict=True)):
         arguments[f"ahead{index}"] = rows_ahead * step * view.item_size
     streams = tuple([step > 0 for step in steps])
-    return Call(Kernel(epilogue_kernel, (general, walk.accesses(views, inner), streams)), arguments)
+    return Call(
+        Kernel(epilogue_kernel, (general, walk.accesses(views, inner), streams, source)), arguments
+    )
 
 
 def epilogue_kernel(
-    k: Builder, expression: Expression, kinds: tuple[Access, ...], streams: tuple[bool, ...]
+    k: Builder,
+    expression: Expression,
+    kinds: tuple[Access, ...],
+    streams: tuple[bool, ...],
+    dtype: str,
 ) -> None:
     source, source_step, first_row, rows, first_column, columns = k.parameters(6)
     count = len(kinds) - len(expression.results)
@@ -90,7 +97,7 @@ def epilogue_kernel(
             places = [
                 (kind, a + at * s, s) for kind, a, s in zip(kinds, addresses, steps, strict=True)
             ]
-            operands = [k.load(k.vector(), line.get(), at * 4)]
+            operands = [read(k, Access(dtype), line.get() + at * 4)]
             operands += [read(k, *place, mask) for place in places[:count]]
             results = evaluate(k, expression, operands, parameters)
             for value, (kind, address, step) in zip(results, places[count:], strict=True):

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from recaffe.backends.cpu.instruction_sets import instruction_set
+from recaffe.backends.cpu.instruction_sets.base import InstructionSet, Multiplier
 from recaffe.codegen.builder import Builder
 from recaffe.codegen.jit import Kernel
+from recaffe.codegen.processor import second_level_bytes
 from recaffe.codegen.target import Target
 from recaffe.graph.views import View
 
@@ -14,6 +17,9 @@ from recaffe.graph.views import View
 _LEAST_CYCLES_A_THREAD = 6_000
 _LEAST_CYCLES_A_TASK = 24_000
 _TASKS_A_THREAD = 8
+CACHE_LINE = 64
+# With a smaller second level, the third is near enough to count on. A larger one is shared.
+_LEAST_CACHE, _USUAL_CACHE, _MOST_CACHE = 512 << 10, 1 << 20, 2 << 20
 # A step's `new_scratch`.
 NewScratch = Callable[..., View]
 
@@ -40,6 +46,20 @@ class Launch(NamedTuple):
 class Machine(NamedTuple):
     target: Target
     threads: int
+    # Of a core's second level.
+    cache_bytes: int = _USUAL_CACHE
+
+    @classmethod
+    def here(cls, target: Target, threads: int) -> Machine:
+        size = second_level_bytes() or _USUAL_CACHE
+        return cls(target, threads, min(max(size, _LEAST_CACHE), _MOST_CACHE))
+
+    @property
+    def instructions(self) -> InstructionSet:
+        return instruction_set(self.target)
+
+    def multiplier(self, dtype: str = "float32") -> Multiplier:
+        return self.instructions.multiplier(dtype)
 
     @property
     def lanes(self) -> int:
@@ -60,6 +80,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return a + -a % multiple
+
+
+def apart(size: int) -> int:
+    """An odd number of cache lines, so that places this far apart fall in different sets."""
+    return round_up(size, 2 * CACHE_LINE) + CACHE_LINE
 
 
 def interleaved(launches: Sequence[Launch]) -> Launch:

@@ -11,28 +11,26 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from recaffe.backends.cpu.instruction_sets.amx import MatrixMultiplier
+from recaffe.backends.cpu.instruction_sets.base import Tile
 from recaffe.backends.cpu.kernels import walk
+from recaffe.backends.cpu.kernels.block import Block, block_call
 from recaffe.backends.cpu.kernels.contraction import share
 from recaffe.backends.cpu.kernels.elementwise import map_launch
-from recaffe.backends.cpu.kernels.epilogue import Epilogue, epilogue_call
+from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.launch import (
     Call,
     Launch,
     Machine,
     NewScratch,
+    apart,
     ceil_div,
     round_up,
 )
 from recaffe.backends.cpu.kernels.packing import per_word
 from recaffe.backends.cpu.kernels.reduction import sum_launches
-from recaffe.backends.cpu.kernels.tile import (
-    NO_EPILOGUE,
-    RUN_BYTES,
-    multiply_call,
-    panel_vectors,
-    tile_of,
-)
-from recaffe.codegen.access import Access, read
+from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES
+from recaffe.codegen.access import Access, read, transpose
 from recaffe.codegen.builder import Builder, Value
 from recaffe.codegen.jit import Kernel
 from recaffe.graph.scalar import COPY
@@ -65,7 +63,7 @@ def outer_launches(
 ) -> list[Launch]:
     """The result is (groups, ...rows of `a`, columns of `b`). `b` has one offset, which is 0."""
     lanes, columns = machine.lanes, b.length
-    tile = tile_of(machine.target, panel_vectors(machine.target, columns))
+    tile = machine.multiplier(dtype).best_tile(columns)
     rows, panels, depth = len(a.offsets) * a.length, ceil_div(columns, tile.width), a.depth.size
     # A strip is as many rows as one vector holds: its offset, and its first row.
     strips = [
@@ -94,26 +92,21 @@ def outer_launches(
     line_bytes = block_strips * lanes * 4 + block_panels * tile.line_bytes
     words = ceil_div(ceil_div(depth, parts), per_word(dtype))
     lines = ceil_div(words, ceil_div(words, min(max(_PACKED_BYTES // line_bytes, 32), _MOST_LINES)))
-    # An odd number of cache lines apart, so that they fall in different sets.
-    strip_bytes, panel_bytes = (round_up(lines * n, 128) + 64 for n in (lanes * 4, tile.line_bytes))
+    lines = round_up(lines, _lines_at_once(tile))
+    strip_bytes, panel_bytes = apart(lines * lanes * 4), apart(lines * tile.line_bytes)
     padded_rows = round_up(block_strips * lanes, tile.rows)
-    c_steps, c_bytes = (tile.line_bytes, 0, 0), tile.rows * tile.line_bytes
-    if words > lines:
-        c_steps = (tile.line_bytes, c_bytes, padded_rows * tile.line_bytes)
-        c_bytes = c_steps[2] * block_panels
 
     partial = new_scratch((parts, *epilogue.shape)) if parts > 1 else None
     edges = [first for _, first in strips] + [rows]
     cuts = [edges[len(strips) * block // row_blocks] for block in range(row_blocks + 1)]
-    multiply = multiply_call(
+    multiply, c_bytes = block_call(
         tile,
-        dtype,
+        Block(padded_rows, block_panels, runs=1, words=lines, is_carried=words > lines),
+        Epilogue.into(partial) if partial else epilogue,
         row_counts={high - low for low, high in itertools.pairwise(cuts)},
         columns=columns,
         a_step=lanes * 4,
         panel_bytes=panel_bytes,
-        c_steps=c_steps,
-        epilogue=epilogue_call(Epilogue.into(partial) if partial else epilogue, tile.rows),
         # With little depth the time goes on the result, which is best written row by row.
         rows_outer=words <= 64,
     )
@@ -148,7 +141,7 @@ def outer_launches(
         "table_start": table_start,
         "places_start": places_start,
     }
-    kernel = Kernel(outer_kernel, (tile.vectors, tile.rows, a.depth.dtype, b.depth.dtype, dtype))
+    kernel = Kernel(outer_kernel, (tile, a.depth.dtype, b.depth.dtype))
     scratch_bytes = places_start + (max(lines, line_bytes // 16) * per_word(dtype) + 4) * 16
     tasks = math.prod((parts, groups, row_blocks, panel_blocks))
     launches = [Launch(Call(kernel, arguments), tasks, name, scratch_bytes)]
@@ -162,10 +155,14 @@ def outer_launches(
     return [launch._replace(name=name) for launch in launches]
 
 
-def outer_kernel(
-    k: Builder, vectors: int, height: int, a_type: str, b_type: str, dtype: str
-) -> None:
+def _lines_at_once(tile: Tile) -> int:
+    """A matrix multiplier reads squares of words, whose rows run along the depth."""
+    return tile.lanes if isinstance(tile.multiplier, MatrixMultiplier) else 1
+
+
+def outer_kernel(k: Builder, tile: Tile, a_type: str, b_type: str) -> None:
     task, scratch = k.parameters(2)
+    vectors, square = tile.vectors, _lines_at_once(tile)
     indices = []
     for count in map(k.argument, ("row_blocks", "panel_blocks", "groups")):
         indices.append(task % count)
@@ -177,16 +174,16 @@ def outer_kernel(
     a, b, table, places = (
         scratch + k.argument(f"{n}_start") for n in ("a", "b", "table", "places")
     )
-    size, pack, run = k.lanes * 4, per_word(dtype), k.stack(RUN_BYTES)
+    size, pack, run = k.lanes * 4, tile.multiplier.per_word, k.stack(RUN_BYTES)
 
     first_row = k.word(k.argument("strip_rows"), first_strip)
     count = k.word(k.argument("strip_rows"), last_strip) - first_row
     with k.loop(first_strip, last_strip) as strip:
         low, high = (k.word(k.argument("strip_rows"), strip + end) for end in (0, 1))
         with k.loop(low, high) as row:
-            offset = (strip - first_strip) * k.argument("strip_bytes") + (row - low) * 4
+            offset = (strip - first_strip) * k.argument("strip_bytes") + (row - low) * 4 * square
             k.set_word(table, row - first_row, offset)
-    for spare in range(height):
+    with k.loop(0, tile.rows) as spare:
         k.set_word(table, count + spare, 0)
 
     with k.loop(first, last, k.argument("stretch")) as start:
@@ -220,6 +217,9 @@ def outer_kernel(
                     word = _words(k, b_type, [s + offset for s in sources[1]], is_whole, ahead[1])
                     k.store(word, target, vector * size)
 
+        if square > 1:
+            _as_squares(k, lines, a, last_strip - first_strip, b, last_panel - first_panel, vectors)
+
         # While these are multiplied, the next stretch is fetched, a column of cache lines a tile.
         prefetches, next_prefetch = places, k.variable(places + 8)
         with walk.rows(k, k.argument("loops"), stop, k.min(stop + 1, last), starts) as following:
@@ -248,6 +248,20 @@ def outer_kernel(
         block = table, count, a, b, scratch, first_panel, last_panel, run, run + RUN_BYTES
         epilogue_row = k.select(stop.equals(last), place, NO_EPILOGUE)
         k.call(k.argument("multiply"), *block, start - first, epilogue_row, 0, prefetches)
+
+
+def _as_squares(
+    k: Builder, lines: Value, a: Value, strips: Value, b: Value, panels: Value, vectors: int
+) -> None:
+    """Transpose each square of the strips, and fill up the panels' last square with zeros."""
+    size, end = k.lanes * 4, (lines + k.lanes - 1) // k.lanes * k.lanes
+    with k.loop(0, strips) as strip, k.loop(0, end, k.lanes) as line:
+        corner = a + strip * k.argument("strip_bytes") + line * size
+        rows = [k.load(k.vector("i32"), corner, n * size) for n in range(k.lanes)]
+        for number, row in enumerate(transpose(k, rows)):
+            k.store(row, corner, number * size)
+    with k.loop(0, panels) as panel, k.loop(lines * vectors, end * vectors) as vector:
+        k.store(k.floats(0), b + panel * k.argument("panel_bytes"), vector * size)
 
 
 def _words(k: Builder, dtype: str, sources: list[Value], is_whole: Value, ahead: Value) -> Value:

@@ -19,6 +19,25 @@ def panels_shape(shape: Shape, width: int, dtype: str) -> Shape:
     return groups, ceil_div(columns, width), outer, ceil_div(inner, per_word(dtype)), width
 
 
+def with_spare_lines(panels: Shape, spare: int) -> Shape:
+    """(groups, panels, lines, width), for panels that are each followed by lines of zeros."""
+    groups, count, outer, words, width = panels
+    return groups, count, outer * words + spare, width
+
+
+def spaced_packing_launches(
+    machine: Machine, source: View, lines: View, dtype: str, new_scratch: NewScratch
+) -> list[Launch]:
+    """`lines` has a shape from `with_spare_lines`."""
+    shape = panels_shape(source.shape, lines.shape[-1], dtype)
+    used, (groups, count, total, width) = shape[2] * shape[3], lines.shape
+    panels = lines.box((0,) * 4, (groups, count, used, width)).reshape(shape)
+    assert panels is not None
+    spare = lines.box((0, 0, used, 0), (groups, count, total - used, width))
+    zeroing = [zero_launch(machine, spare)] if spare.size else []
+    return zeroing + packing_launches(machine, source, panels, dtype, new_scratch)
+
+
 def packing_launches(
     machine: Machine, source: View, panels: View, dtype: str, new_scratch: NewScratch
 ) -> list[Launch]:

@@ -9,7 +9,6 @@ from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch
 from recaffe.backends.cpu.kernels.outer import Factor, outer_launches
 from recaffe.backends.cpu.kernels.packing import packing_launches, panels_shape
-from recaffe.backends.cpu.kernels.tile import panel_vectors
 from recaffe.graph.views import View
 
 _SWAP = (1, 0)
@@ -47,7 +46,7 @@ def product_launches(
 
     a = a if a.dtype == "float32" else dense_rows(a, "float32")
     source = b._replace(shape=(1, columns, 1, depth), strides=(0, b.strides[1], 0, b.strides[0]))
-    width = panel_vectors(machine.target, columns) * machine.lanes
+    width = machine.multiplier().best_tile(columns).width
     panels = new_scratch(panels_shape(source.shape, width, "float32"))
     launches += packing_launches(machine, source, panels, "float32", new_scratch)
     step = a.strides[1] * 4

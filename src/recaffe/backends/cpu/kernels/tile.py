@@ -2,110 +2,62 @@
 
 C = A B. Each element of A is broadcast from wherever it lies: its address is that of its row plus
 an offset along the depth, and the depth is a list of evenly spaced runs. So a window is read in
-place, with no im2col. B is in panels of a few vectors, with one line for each step of the depth.
-A step is a 32-bit word, which holds one float32, two bfloat16s or four bytes.
+place, with no im2col. B is in panels of a few vectors, with one line for each word of the depth.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from recaffe.backends.cpu.kernels.launch import Call, ceil_div
-from recaffe.codegen.builder import Builder, Value, Variable
+from recaffe.backends.cpu.instruction_sets.base import Multiplier, Tile
+from recaffe.backends.cpu.kernels.launch import CACHE_LINE, Call, ceil_div
+from recaffe.codegen.builder import Builder, Variable
 from recaffe.codegen.jit import Kernel
-from recaffe.codegen.target import Target
 
 # A run is three words: its offset in A, its offset in a panel of B, and its number of steps.
 RUN_BYTES = 24
 # In place of a first row: leave the results in C.
 NO_EPILOGUE = -1
-_CACHE_LINE = 64
 
 
-class Tile(NamedTuple):
-    rows: int
-    vectors: int
-    lanes: int
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-    @property
-    def line_bytes(self) -> int:
-        return self.width * 4
-
-
-def tile_of(target: Target, vectors: int) -> Tile:
-    """As many rows as leave registers for a line of B, and for the rows' addresses."""
-    return Tile(min((target.registers - vectors - 1) // vectors, 8), vectors, target.lanes)
-
-
-def panel_vectors(target: Target, columns: int) -> int:
-    """The width of panel that wastes least on this many columns."""
-    count = ceil_div(columns, target.lanes)
-
-    def cost(vectors: int) -> float:
-        rows, (whole, rest) = tile_of(target, vectors).rows, divmod(count, vectors)
-        # A narrow tile waits for loads, or for its own last results.
-        steps = [max(rows * n, 1.25 * (rows + n), 8) + 2 for n in (vectors, rest)]
-        return (whole * steps[0] + bool(rest) * steps[1]) / rows
-
-    widest = 4 if target.registers == 32 else 2
-    return min(range(min(widest, count), 0, -1), key=cost)
-
-
-def tile_kernel(k: Builder, rows: int, vectors: int, line_bytes: int, dtype: str) -> None:
+def tile_kernel(
+    k: Builder, multiplier: Multiplier, rows: int, vectors: int, line_bytes: int, words_a_step: int
+) -> None:
     """Each step prefetches one address: from `ahead`, plus word `ahead_word` of the run."""
     table, a, b, c, runs, runs_end, accumulate, ahead, ahead_step, ahead_word = k.parameters(10)
-    size = k.lanes * 4
-    word = "float" if dtype == "float32" else "i32"
-    zero = k.constant(k.vector("i32" if "int8" in dtype else "float"), 0)
-    totals = [[Variable(zero) for _ in range(vectors)] for _ in range(rows)]
+    size, line_type = k.lanes * 4, k.vector("float" if multiplier.per_word == 1 else "i32")
+    totals = multiplier.new_totals(k, rows, vectors)
     starts = [k.word(table, row) for row in range(rows)]
 
     with k.loop(runs, runs_end, RUN_BYTES) as run:
         offset, first = Variable(a + k.word(run, 0)), b + k.word(run, 1)
-        wanted = Variable(ahead + k.word(run, ahead_word))
-        with k.loop(first, first + k.word(run, 2) * line_bytes, line_bytes) as line:
-            columns = [k.load(k.vector(word), line, v * size) for v in range(vectors)]
-            for start, row in zip(starts, totals, strict=True):
-                factor = k.splat(k.load(word, start, offset.get()))
-                if dtype == "int8":
-                    # The instruction wants A unsigned. Whoever asked takes the 128 off again.
-                    factor = factor ^ -0x7F7F7F80
-                for total, column in zip(row, columns, strict=True):
-                    total.set(_multiply_add(k, dtype, factor, column, total.get()))
-            k.prefetch(wanted.get(), nearest=False)
-            wanted.add(ahead_step)
-            offset.set(k.opaque(offset.get() + k.argument("a_step")))
+        wanted, steps = Variable(ahead + k.word(run, ahead_word)), k.word(run, 2)
+        for words in sorted({words_a_step, 1}, reverse=True):
+            last = first + (steps - steps % words) * line_bytes
+            with k.loop(first, last, words * line_bytes) as line:
+                lines = [
+                    [k.load(line_type, line, n * line_bytes + v * size) for v in range(vectors)]
+                    for n in range(words)
+                ]
+                multiplier.step(k, totals, [start + offset.get() for start in starts], lines)
+                for _ in range(words):
+                    k.prefetch(wanted.get(), nearest=False)
+                    wanted.add(ahead_step)
+                offset.set(k.opaque(offset.get() + k.argument("a_step") * words))
+            first, steps = last, steps % words
 
-    c_step = k.late_argument("c_step")
+    c_step, results = k.late_argument("c_step"), multiplier.results(k, totals)[:rows]
     for adding in k.either(accumulate.differs(0)):
-        for number, row in enumerate(totals):
+        for number, row in enumerate(results):
             place = c + c_step * number
             for v, total in enumerate(row):
-                value = total.get().cast("sitofp", "float") if "int8" in dtype else total.get()
-                if adding:
-                    value = value + k.load(k.vector(), place, v * size)
+                value = total + k.load(total.type, place, v * size) if adding else total
                 k.store(value, place, v * size)
-
-
-def _multiply_add(k: Builder, dtype: str, a: Value, b: Value, total: Value) -> Value:
-    bits = k.lanes * 32
-    if dtype == "float32":
-        return k.fma(a, b, total)
-    if dtype == "bfloat16":
-        pairs = f"<{2 * k.lanes} x bfloat>"
-        a, b = (k.emit(pairs, f"bitcast {value} to {pairs}") for value in (a, b))
-        return k.intrinsic(f"x86.avx512bf16.dpbf16ps.{bits}", total.type, total, a, b)
-    return k.intrinsic(f"x86.avx512.vpdpbusd.{bits}", total.type, total, a, b)
 
 
 def multiply_call(
     tile: Tile,
-    dtype: str,
     *,
     row_counts: Iterable[int],
     columns: int,
@@ -125,8 +77,9 @@ def multiply_call(
     last_vectors = ceil_div(columns - (panels - 1) * tile.width, tile.lanes)
     heights = {count % tile.rows or tile.rows for count in row_counts} | {tile.rows}
     steps = {"a_step": a_step, "c_step": c_steps[0]}
+    loop = tile.line_bytes, tile.multiplier.words_a_step if a_step == 4 else 1
     calls = {
-        (rows, vectors): Call(Kernel(tile_kernel, (rows, vectors, tile.line_bytes, dtype)), steps)
+        (rows, vectors): Call(Kernel(tile_kernel, (tile.multiplier, rows, vectors, *loop)), steps)
         for rows in heights
         for vectors in {tile.vectors, last_vectors}
     }
@@ -142,7 +95,7 @@ def multiply_call(
         "c_tile_step": c_steps[1],
         "c_panel_step": c_steps[2],
         "epilogue": epilogue or 0,
-        "a_ahead_step": min(a_ahead_step, _CACHE_LINE),
+        "a_ahead_step": min(a_ahead_step, CACHE_LINE),
     }
     return Call(Kernel(multiply_kernel, (rows_outer,)), arguments)
 
@@ -161,7 +114,7 @@ def multiply_kernel(k: Builder, rows_outer: bool) -> None:
         prefetches_left.set(k.word(prefetches, 0))
     height, width = k.argument("tile_rows"), k.argument("width")
     tiles = (count + height - 1) // height
-    share = k.min((width * 4 + tiles - 1) // tiles, _CACHE_LINE)
+    share = k.min((width * 4 + tiles - 1) // tiles, CACHE_LINE)
     ranges = [(k.integer(0), tiles), (first_panel, last_panel)][:: 1 if rows_outer else -1]
 
     with k.loop(*ranges[0]) as outer, k.loop(*ranges[1]) as inner:

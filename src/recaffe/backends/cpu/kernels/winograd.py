@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 
+from recaffe.backends.cpu.instruction_sets.base import Tile
 from recaffe.backends.cpu.kernels.contraction import share
 from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.launch import (
@@ -16,20 +17,20 @@ from recaffe.backends.cpu.kernels.launch import (
     Launch,
     Machine,
     NewScratch,
+    apart,
     ceil_div,
     round_up,
 )
 from recaffe.backends.cpu.kernels.tile import (
-    Tile,
     multiply_call,
 )
 from recaffe.backends.cpu.kernels.transforms import Transform
 from recaffe.backends.cpu.kernels.winograd_stages import (
     Planes,
     Tiling,
-    apart,
     multiply_batch,
     pieces_launch,
+    private_bytes,
     product_arguments,
     products_launch,
     transform_call,
@@ -38,9 +39,6 @@ from recaffe.codegen.builder import Builder
 from recaffe.codegen.jit import Kernel
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.views import View
-
-# The planes of one task's tiles.
-_PRIVATE_BYTES = 640 << 10
 
 
 def fused_kernel(k: Builder) -> None:
@@ -113,7 +111,7 @@ def convolution_launches(
     # The larger the weights, the further off they are, and the more rows each reading must serve.
     weight_bytes = weights.size * 4
     least = 2 if weight_bytes < 1 << 19 else 4 if weight_bytes < 12 << 20 else 10
-    block = min(max(_PRIVATE_BYTES // (tile_bytes * tile.rows), least), 16)
+    block = min(max(private_bytes(machine) // (tile_bytes * tile.rows), least), 16)
     # Fused, every thread reads all the weights. In stages, the planes pass between cores instead.
     own_tiles = row_tiles / machine.threads
     is_fused = own_tiles >= least or (
@@ -125,7 +123,6 @@ def convolution_launches(
 
     multiply = multiply_call(
         tile,
-        "float32",
         row_counts=[tiling.tiles],
         columns=columns,
         a_step=4,

@@ -13,22 +13,21 @@ from recaffe.backends.cpu.kernels.launch import (
     Launch,
     Machine,
     NewScratch,
+    apart,
     ceil_div,
 )
 from recaffe.backends.cpu.kernels.reduction import sum_launches
 from recaffe.backends.cpu.kernels.tile import (
     RUN_BYTES,
     multiply_call,
-    panel_vectors,
-    tile_of,
 )
 from recaffe.backends.cpu.kernels.transforms import Transform
 from recaffe.backends.cpu.kernels.winograd_stages import (
     Planes,
     Tiling,
-    apart,
     multiply_batch,
     pieces_launch,
+    private_bytes,
     product_arguments,
     products_launch,
     transform_call,
@@ -38,8 +37,7 @@ from recaffe.codegen.jit import Kernel
 from recaffe.graph.ops import Window
 from recaffe.graph.views import View
 
-# The planes of a stretch of tiles, for one thread and for all together.
-_PRIVATE_BYTES = 640 << 10
+# The planes of a stretch of tiles, when all threads share them.
 _SHARED_BYTES = 6 << 20
 _PRIVATE_SUM_BYTES = 9 << 19
 
@@ -58,10 +56,10 @@ def weight_gradient_launches(
     tiling, lanes = Tiling(machine, window, outputs, y.shape), machine.lanes
     channels, columns = result.shape[2:]
     # Every group must start on a panel.
-    vectors = panel_vectors(machine.target, columns)
+    vectors = machine.multiplier().best_tile(columns).vectors
     while groups > 1 and columns % (vectors * lanes):
         vectors -= 1
-    tile = tile_of(machine.target, vectors)
+    tile = machine.multiplier().tile(vectors)
     layer_strips, panels = ceil_div(x.shape[1], lanes), ceil_div(columns, tile.width)
     strips, rows = tiling.layers * layer_strips, tiling.layers * channels
     tile_bytes = tiling.planes * (strips * lanes * 4 + groups * panels * tile.line_bytes)
@@ -72,7 +70,7 @@ def weight_gradient_launches(
         tiling.planes * c_plane <= _PRIVATE_SUM_BYTES and tiling.tiles >= 32 * machine.threads
     )
     tasks = machine.threads if is_private else 1
-    budget = _PRIVATE_BYTES if is_private else _SHARED_BYTES
+    budget = private_bytes(machine) if is_private else _SHARED_BYTES
     most = min(max(budget // tile_bytes, min(rows, columns) // 2, 32 if is_private else 64), 512)
     own = ceil_div(tiling.tiles, tasks)
     stretch = ceil_div(own, ceil_div(own, most))
@@ -83,7 +81,6 @@ def weight_gradient_launches(
 
     multiply = multiply_call(
         tile,
-        "float32",
         row_counts=[rows],
         columns=columns,
         a_step=lanes * 4,

@@ -34,9 +34,9 @@ class Planes(NamedTuple):
     panel: int = 0
 
 
-def apart(size: int) -> int:
-    """An odd number of cache lines, so that places this far apart fall in different sets."""
-    return round_up(size, 128) + 64
+def private_bytes(machine: Machine) -> int:
+    """The room for planes that are to stay in one core's cache."""
+    return machine.cache_bytes * 5 // 8
 
 
 def _volume(shape: Shape, filler: int) -> Shape:

@@ -1,0 +1,69 @@
+"""A block of a product followed by its epilogue, on whichever kind of multiplier."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from recaffe.backends.cpu.instruction_sets.amx import MatrixMultiplier
+from recaffe.backends.cpu.instruction_sets.base import Tile
+from recaffe.backends.cpu.kernels.epilogue import Epilogue, epilogue_call
+from recaffe.backends.cpu.kernels.launch import Call, round_up
+from recaffe.backends.cpu.kernels.matrix_tile import matrix_multiply_call
+from recaffe.backends.cpu.kernels.tile import multiply_call
+
+
+class Block(NamedTuple):
+    """The most that one call multiplies."""
+
+    rows: int
+    panels: int
+    runs: int
+    words: int
+    # Whether the depth takes several calls, which carry the sums from one to the next.
+    is_carried: bool
+
+
+def block_call(
+    tile: Tile,
+    block: Block,
+    epilogue: Epilogue,
+    *,
+    row_counts: Iterable[int],
+    columns: int,
+    a_step: int,
+    panel_bytes: int,
+    rows_outer: bool,
+    a_ahead_step: int = 0,
+) -> tuple[Call, int]:
+    """A kernel with the parameters of `multiply_kernel`, and the bytes that it needs at C."""
+    finish = epilogue_call(
+        epilogue, tile.rows, "int32" if tile.multiplier.is_integer else "float32"
+    )
+    if isinstance(tile.multiplier, MatrixMultiplier):
+        return matrix_multiply_call(
+            tile,
+            columns=columns,
+            a_step=a_step,
+            panel_bytes=panel_bytes,
+            most_runs=block.runs,
+            most_words=block.words,
+            kept=(block.rows, block.panels) if block.is_carried else None,
+            epilogue=finish,
+        )
+    c_steps, c_bytes = (tile.line_bytes, 0, 0), tile.rows * tile.line_bytes
+    if block.is_carried:
+        c_steps = (tile.line_bytes, c_bytes, round_up(block.rows, tile.rows) * tile.line_bytes)
+        c_bytes = c_steps[2] * block.panels
+    call = multiply_call(
+        tile,
+        row_counts=row_counts,
+        columns=columns,
+        a_step=a_step,
+        panel_bytes=panel_bytes,
+        c_steps=c_steps,
+        epilogue=finish,
+        rows_outer=rows_outer,
+        a_ahead_step=a_ahead_step,
+    )
+    return call, c_bytes

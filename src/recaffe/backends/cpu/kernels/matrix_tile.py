@@ -1,0 +1,184 @@
+"""The loops over a block of tiles, for a multiplier whose registers are matrices.
+
+Such a register is loaded from evenly spaced rows, so each tile of A is first gathered: its runs are
+laid end to end, with zeros up to a whole register. That serves any window, and any depth.
+"""
+
+from __future__ import annotations
+
+from recaffe.backends.cpu.instruction_sets.amx import SIDE, MatrixMultiplier
+from recaffe.backends.cpu.instruction_sets.base import Tile
+from recaffe.backends.cpu.kernels.launch import CACHE_LINE, Call, apart, ceil_div
+from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES
+from recaffe.codegen.builder import Builder, Value
+from recaffe.codegen.jit import Kernel
+
+_ROW_BYTES = SIDE * 4
+_LINE_BYTES = 2 * _ROW_BYTES
+# The epilogue takes so many panels at once: enough for long rows, and few enough to stay in cache.
+_PANELS_A_BATCH = 4
+_C_STEP = _PANELS_A_BATCH * _LINE_BYTES
+_BATCH_BYTES = 2 * SIDE * _C_STEP
+_BYTES_AHEAD = 4096
+# The registers: four of sums, then two of A and two of B.
+_A, _B = 4, 6
+
+
+def matrix_multiply_call(
+    tile: Tile,
+    *,
+    columns: int,
+    a_step: int,
+    panel_bytes: int,
+    most_runs: int,
+    most_words: int,
+    kept: tuple[int, int] | None,
+    epilogue: Call,
+) -> tuple[Call, int]:
+    """A kernel with the parameters of `multiply_kernel`, and the bytes that it needs at C.
+
+    A call has at most so many runs, and words in all. If sums are carried from call to call, `kept`
+    has the most rows and panels of a block. A register's row is 16 adjacent words of A, and the
+    next 16 are 16 times `a_step` further on.
+    """
+    rows, panels = kept or (1, 1)
+    tile_bytes = ceil_div(panels, _PANELS_A_BATCH) * _BATCH_BYTES
+    c_bytes = ceil_div(rows, tile.rows) * tile_bytes
+    most_steps = most_words // SIDE + most_runs
+    pitch = apart((most_steps + 1) * _ROW_BYTES)
+    arguments = {
+        "columns": columns,
+        "a_step": a_step * SIDE,
+        "panel_bytes": panel_bytes,
+        "c_tile_step": tile_bytes if kept else 0,
+        "c_batch_step": _BATCH_BYTES if kept else 0,
+        "gathered_start": c_bytes,
+        "pitch": pitch,
+        "epilogue": epilogue,
+    }
+    tables_bytes = apart(8 * most_steps + 32 * most_runs + 32)
+    call = Call(Kernel(matrix_multiply_kernel, (tile.multiplier,)), arguments)
+    return call, c_bytes + tile.rows * pitch + tables_bytes
+
+
+def matrix_multiply_kernel(k: Builder, multiplier: MatrixMultiplier) -> None:
+    table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(13)
+    runs, runs_end, accumulate, first_row, first_column, _ = rest
+    gathered, pitch = c + k.argument("gathered_start"), k.argument("pitch")
+    places = gathered + pitch * (2 * SIDE)
+    lines = places + (runs_end - runs) // RUN_BYTES * 8 + 8
+    lines_end = _place_runs(k, runs, runs_end, places, lines)
+
+    multiplier.begin(k)
+    with k.loop(0, count, 2 * SIDE) as row:
+        rows = k.min(count - row, 2 * SIDE)
+        _gather(k, table + row * 8, rows, a, runs, runs_end, places, gathered)
+        tile = c + row // (2 * SIDE) * k.argument("c_tile_step")
+        with k.loop(first_panel, last_panel, _PANELS_A_BATCH) as first:
+            batch = tile + (first - first_panel) // _PANELS_A_BATCH * k.argument("c_batch_step")
+            last = k.min(first + _PANELS_A_BATCH, last_panel)
+            with k.loop(first, last) as panel:
+                weights = b + (panel - first_panel) * k.argument("panel_bytes")
+                operands = gathered, weights, batch + (panel - first) * _LINE_BYTES
+                for is_tall in k.either(rows > SIDE):
+                    for is_wide in k.either(k.argument("columns") > (panel * 2 + 1) * SIDE):
+                        shape = 1 + is_tall, 1 + is_wide
+                        steps = lines, lines_end
+                        _tile(k, multiplier, shape, operands, steps, accumulate, row.equals(0))
+            with k.when(first_row.differs(NO_EPILOGUE)):
+                column = first * (2 * SIDE)
+                columns = k.min(k.argument("columns"), last * (2 * SIDE)) - column
+                where = first_row + row, rows, first_column + column, columns
+                k.call(k.argument("epilogue"), batch, _C_STEP, *where)
+    multiplier.end(k)
+
+
+def _place_runs(k: Builder, runs: Value, runs_end: Value, places: Value, lines: Value) -> Value:
+    """List where each run goes in a gathered row, and each step's lines of B. Returns their end.
+
+    A run whose lines follow the last one's follows it in the row. Any other begins a new step.
+    """
+    place, next_line = k.variable(k.integer(0)), k.variable(k.integer(-1))
+    entry = k.variable(lines)
+    with k.loop(runs, runs_end, RUN_BYTES) as run:
+        line, words, covered = k.word(run, 1), k.word(run, 2), (entry.get() - lines) * 8
+        start = k.select(line.equals(next_line.get()), place.get(), covered)
+        k.set_word(places, (run - runs) // RUN_BYTES, start)
+        place.set(start + words * 4)
+        next_line.set(line + words * _LINE_BYTES)
+        with k.loop(covered, place.get(), _ROW_BYTES) as step:
+            k.store(line + (step - start) * (_LINE_BYTES // 4), entry.get())
+            entry.add(8)
+    k.set_word(lines, -1, -1)
+    return entry.get()
+
+
+def _gather(
+    k: Builder,
+    table: Value,
+    rows: Value,
+    a: Value,
+    runs: Value,
+    runs_end: Value,
+    places: Value,
+    gathered: Value,
+) -> None:
+    """Runs are copied in order, as whole vectors, so each mends what the one before it overran."""
+    words, place = k.vector("i32"), k.variable(places)
+    with k.loop(runs, runs_end, RUN_BYTES) as run:
+        size, start = k.word(run, 2) * 4, k.word(place.get(), 0)
+        whole, end = size - size % _ROW_BYTES, start + size
+        inside = k.lane_numbers("i32") < k.splat((size % _ROW_BYTES // 4).cast("trunc", "i32"))
+        origin = a + k.word(run, 0)
+        place.add(8)
+        # Zeros must reach the end of the step, which only a run that began within one can miss.
+        needs_zeros = (start % _ROW_BYTES).differs(0) & k.word(place.get(), 0).differs(end)
+        with k.loop(0, rows) as row:
+            source = k.variable(origin + k.word(table, row))
+            target = gathered + row * k.argument("pitch") + start
+            with k.loop(target, target + whole, _ROW_BYTES) as vector:
+                k.store(k.load(words, source.get()), vector)
+                source.add(k.argument("a_step"))
+            with k.when(whole < size):
+                k.store(k.select(inside, k.load(words, source.get()), 0), target, whole)
+            with k.when(needs_zeros):
+                k.store(k.constant(words, 0), target, size)
+
+
+def _tile(
+    k: Builder,
+    multiplier: MatrixMultiplier,
+    shape: tuple[int, int],
+    operands: tuple[Value, Value, Value],
+    steps: tuple[Value, Value],
+    accumulate: Value,
+    is_first: Value,
+) -> None:
+    """`shape` counts registers. The first tile to read a panel also fetches it from memory."""
+    (high, wide), (a, b, c), pitch = shape, operands, k.argument("pitch")
+    sums = {
+        i * 2 + j: c + (i * SIDE * _C_STEP + j * _ROW_BYTES)
+        for i in range(high)
+        for j in range(wide)
+    }
+    for adding in k.either(accumulate.differs(0)):
+        for register, place in sums.items():
+            if adding:
+                multiplier.load(k, register, place, _C_STEP)
+            else:
+                multiplier.zero(k, register)
+    row = k.variable(a)
+    with k.loop(*steps, 8) as entry:
+        line = b + k.word(entry, 0)
+        for i in range(high):
+            multiplier.load(k, _A + i, row.get() + pitch * (i * SIDE), pitch)
+            for j in range(wide):
+                if i == 0:
+                    multiplier.load(k, _B + j, line + j * _ROW_BYTES, _LINE_BYTES)
+                multiplier.multiply(k, i * 2 + j, _A + i, _B + j)
+        row.add(_ROW_BYTES)
+        with k.when(is_first):
+            for offset in range(0, SIDE * _LINE_BYTES, CACHE_LINE):
+                k.prefetch(line, _BYTES_AHEAD + offset, nearest=False)
+    for register, place in sums.items():
+        multiplier.store(k, register, place, _C_STEP)
