@@ -2,14 +2,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Where `make caffe` puts BVLC Caffe, and where the tests look for it.
+RECAFFE_ORACLE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/recaffe-ci/oracle
 
-.PHONY: demo test lint benchmark
+.PHONY: caffe pytorch demo test lint benchmark
 
 demo: $(VENV)/.base
 	$(BIN)/recaffe demo $(ARGS)
 
 test: $(VENV)/.with-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# The two references that tests compare with, and skip without.
+pytorch: $(VENV)/.with-pytorch
+
+caffe:
+	bash tools/install_caffe.sh "$(RECAFFE_ORACLE)"
 
 # mypy reads the types of the optional packages too.
 lint: $(VENV)/.with-lint $(VENV)/.with-test

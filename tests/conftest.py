@@ -1,5 +1,6 @@
 """Fixtures for the references that a checkout may lack: real Caffe, real models, real data."""
 
+import importlib.util
 import os
 import sys
 
@@ -61,16 +62,25 @@ def require(request):
 def oracle(require):
     """Real Caffe: see `tests.support.oracle`."""
     root = references.ORACLE
-    require((root / "bin" / "caffe").exists(), f"no BVLC Caffe in {root}: set RECAFFE_ORACLE")
+    require((root / "bin" / "caffe").exists(), f"no BVLC Caffe in {root}: run `make caffe`")
     caffe = Oracle(root)
     yield caffe
     caffe.close()
 
 
 @pytest.fixture(scope="session")
+def torch(require):
+    """PyTorch, which some tests compare with."""
+    require(importlib.util.find_spec("torch"), "no PyTorch: run `make pytorch`")
+    return importlib.import_module("torch")
+
+
+@pytest.fixture(scope="session")
 def shared(require):
     """The folder of reference files that are not ours to distribute."""
     folder = references.SHARED
+    if "RECAFFE_SHARED" not in os.environ and not folder.is_dir():
+        pytest.skip("no public models: set RECAFFE_SHARED")
     require((folder / "corpus").is_dir(), f"no reference files in {folder}: set RECAFFE_SHARED")
     return folder
 

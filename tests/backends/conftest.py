@@ -21,6 +21,6 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _skip_without_cuda(request):
-    if "tuned_device" in request.fixturenames and request.node.get_closest_marker("gpu"):
-        devices.open_or_skip("cuda:0", request.config)
+def _skip_without_the_device(request):
+    if "tuned_device" in request.fixturenames:
+        devices.open_or_skip(request.getfixturevalue("tuned_device"), request.config)

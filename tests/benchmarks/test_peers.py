@@ -8,8 +8,7 @@ from tests.support.numbers import assert_close
 
 
 @pytest.mark.parametrize(("name", "size"), [("googlenet", 64), ("resnet50", 48), ("volume3d", 16)])
-def test_the_pytorch_model_is_caffes_net(oracle, tmp_path, name, size):
-    torch = pytest.importorskip("torch")
+def test_the_pytorch_model_is_caffes_net(oracle, tmp_path, name, size, torch):
     from benchmarks.engines.pytorch import Model
 
     def forward(model, caffemodel, data):

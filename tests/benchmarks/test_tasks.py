@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import recaffe
 from benchmarks import accuracy, alexnet, volumes
@@ -44,8 +43,7 @@ def test_a_volumes_corner_can_be_checked_alone(tmp_path):
     assert output[..., -8:, -8:, -8:].std() > 0.01
 
 
-def test_pytorch_gets_the_examples_alexnet(tmp_path):
-    torch = pytest.importorskip("torch")
+def test_pytorch_gets_the_examples_alexnet(tmp_path, torch):
     from benchmarks.engines.pytorch import Model
 
     database = write_database(tmp_path / "db", noise(2, 1, 28, 28))

@@ -60,7 +60,7 @@ def test_callers_get_the_bits_that_one_alone_gets(tmp_path, four_cores):
 def test_a_further_caller_allocates_no_weights_and_compiles_nothing(
     tmp_path, four_cores, monkeypatch
 ):
-    wide = layer("Convolution", "c", "data", "convolution_param { num_output: 256 kernel_size: 3 }")
+    wide = conv("c", "data", 256)
     model = load(tmp_path, (given("data", 1, 256, 4, 4), wide), device="cpu")
     x, sizes = {"data": noise((1, 256, 4, 4))}, []
     expected = model(**x)
@@ -109,7 +109,7 @@ def test_threads_limits_one_call(tmp_path, four_cores, monkeypatch):
 
 
 def test_a_net_that_remembers_has_one_context(tmp_path, four_cores):
-    lstm = layer("LSTM", "h", "x cont", "recurrent_param { num_output: 2 }")
+    lstm = layer("LSTM", "h", "x cont", None, "recurrent_param { num_output: 2 }")
     model = load(tmp_path, (given("x", 1, 1, 3), given("cont", 1, 1), lstm), device="cpu")
     assert model._loaded.most_callers == 1
     assert load(tmp_path, device="cpu")._loaded.most_callers == 4

@@ -21,6 +21,8 @@ def open_or_skip(name, config):
     try:
         backends.select(name)
     except DeviceError as error:
-        if ":" not in name or config.getoption("--device"):
+        # Any machine can have an OpenCL driver, since PoCL runs on the CPU.
+        is_required = name.startswith("opencl") and config.getoption("--require-references")
+        if ":" not in name or config.getoption("--device") or is_required:
             raise
         pytest.skip(str(error))

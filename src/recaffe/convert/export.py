@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 from recaffe.errors import UsageError
 from recaffe.formats.atomic import atomic_file, protect_inputs
 from recaffe.formats.files import PathLike
-from recaffe.runtime.deploy import data_layer, deploy_definition
+from recaffe.runtime.deploy import data_layer, deploy_definition, has_loss
 from recaffe.runtime.nets import open_model, open_trained, with_shapes
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+# Without a loss, a net that begins with one of these is no training definition.
+_FED_BY_HAND = ("DummyData", "MemoryData", "Python")
 
 
 def export_onnx(
@@ -38,7 +41,9 @@ def export_onnx(
 
     protect_inputs([model, weights], output)
     file = open_model(model, level, stages)
-    if (source := data_layer(file.definition)) and source.type != "DummyData":
+    if (source := data_layer(file.definition)) and (
+        source.type not in _FED_BY_HAND or has_loss(file.definition)
+    ):
         first = (shapes or {}).get("") or (shapes or {}).get(source.top[0])
         file = file.with_definition(deploy_definition(file, tuple(first[1:]) if first else None))
     net = open_trained(with_shapes(file, shapes), weights, device="reference")

@@ -21,7 +21,7 @@ from recaffe.formats.files import PathLike
 from recaffe.formats.model_file import ImageSettings
 from recaffe.runtime.deploy import deployed
 from recaffe.runtime.loaded import LoadedModel
-from recaffe.runtime.nets import open_model, open_trained
+from recaffe.runtime.nets import open_model, open_net
 from recaffe.runtime.preparation import preparation_of, says_how_to_prepare
 from recaffe.vision.decode import ImageLike
 
@@ -70,10 +70,12 @@ class Detector:
         _set_input(predicting.definition, size, model)
         _set_thresholds(predicting.definition, confidence, nms)
         options = Options(precision, threads=threads)
-        net = open_trained(
-            predicting, weights, device=device, options=options, calibration=calibration
-        )
+        net = open_net(predicting, device=device, options=options, calibration=calibration)
         self._readout = readout = readout_of(file, net, anchors)
+        if weights is not None:
+            net.load_weights(weights)
+        elif file.own_weights is None:
+            raise UsageError(f"{model} holds no weights; give their file too")
         self._loaded = LoadedModel(net, readout.blobs)
         # The name of each label; empty if none were given.
         self.names: dict[int, str] = {}

@@ -157,6 +157,6 @@ def protect_inputs(inputs: Iterable[PathLike | None], *outputs: PathLike) -> Non
     for output in filter(os.path.exists, outputs):
         if any(os.path.samefile(path, output) for path in present):
             raise UsageError(
-                f"{output} is one of the inputs, and writing would overwrite it; choose another "
-                "name."
+                f"{output} is itself one of the inputs, and writing would overwrite it; choose "
+                "another name."
             )

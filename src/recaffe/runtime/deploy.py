@@ -57,11 +57,15 @@ def data_layer(definition: Message) -> Message | None:
     return next((s for s in sources(layers_for_testing(definition)) if s.type != "Input"), None)
 
 
+def has_loss(definition: Message) -> bool:
+    return any("Loss" in layer.type for layer in layers_for_testing(definition))
+
+
 def is_for_training(definition: Message) -> bool:
     """Whether it reads its own data, or wants labels."""
     layers = layers_for_testing(definition)
-    has_loss = any("Loss" in layer.type for layer in layers)
-    return has_loss or any(layer.type != "Input" for layer in sources(layers))
+    reads_data = any(layer.type != "Input" for layer in sources(layers))
+    return reads_data or any("Loss" in layer.type for layer in layers)
 
 
 def deployed(file: ModelFile, shape: Shape | None = None) -> ModelFile:

@@ -30,9 +30,10 @@ def image_files(names: Iterable[PathLike]) -> list[str]:
             if not any(part.startswith(".") for part in path.relative_to(name).parts)
         ]
         if not inside:
+            kinds = ", ".join(ENCODINGS)
             raise FileError(
-                f"{name}: there is no image in this folder. It has no images named as "
-                f"{', '.join(ENCODINGS)}."
+                f"{name}: there is no image in this folder, and there are no images below it. "
+                f"Their names end in {kinds}."
             )
         files += inside
     return files

@@ -232,8 +232,13 @@ def _sides(name: str, given: int | Sequence[int] | None) -> Size | None:
 
 def _by_channel(name: str, given: Any, channels: int) -> NDArray[np.float32]:
     values = np.ravel(np.asarray(given, np.float32))
-    if len(values) not in (1, channels) or not np.isfinite(values).all():
-        raise UsageError(f"{name} needs one value, or one for each of {channels} channels")
+    if len(values) not in (1, channels):
+        raise UsageError(
+            f"{name} is given {len(values)} times; it needs one value, or one for each of "
+            f"{channels} channels"
+        )
+    if not np.isfinite(values).all():
+        raise UsageError(f"{name} must be finite, not {given!r}")
     return np.broadcast_to(values.reshape(-1, 1, 1), (channels, 1, 1))
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from recaffe import backends
 from recaffe.backends.opencl.compiler import OpenClCompiler
+from tests.support import devices
 
 
 @pytest.fixture
@@ -11,6 +12,7 @@ def name(request):
     names = [name for name in asked if name.startswith("opencl")]
     if not names:
         pytest.skip("--device names no OpenCL device")
+    devices.open_or_skip(names[0], request.config)
     return names[0]
 
 

@@ -6,14 +6,13 @@ subtracted. To prepare images as training did, use `recaffe classify`.
 
 import argparse
 import functools
-import logging
 import os
 
 import numpy as np
 
 from recaffe.cli.flags import Parser
 from recaffe.cli.shared import devices, images
-from recaffe.errors import ShapeError
+from recaffe.errors import ShapeError, UsageError
 from recaffe.formats.caffe.blobs import read_blob
 from recaffe.formats.model_file import ImageSettings
 from recaffe.runtime.deploy import data_layer, deployed
@@ -39,11 +38,10 @@ def run(flags: argparse.Namespace) -> None:
     if mean.ndim < 3:
         raise ShapeError(f"{flags.mean} is {mean.shape}, which is not a mean image.")
     file = open_model(flags.model)
-    if data_layer(file.definition):
-        logging.getLogger(__name__).warning(
-            "%s has a data layer, whose way of preparing images this tool does not follow. "
-            "`recaffe classify` does.",
-            flags.model,
+    if (source := data_layer(file.definition)) and source.transform_param.scale != 1:
+        raise UsageError(
+            f"{flags.model}: its data layer scales images, which this tool does not. To prepare "
+            "them as training did, use `recaffe classify`."
         )
     file = deployed(file)
     net = open_trained(file, flags.weights, device=device, options=devices.options(flags))
