@@ -83,7 +83,7 @@ __all__ = [
     "to_proto",
 ]
 
-_SUBMODULES = ("_caffe", "classifier", "coord_map", "detector", "draw", "io", "net_spec", "pycaffe")
+_SUBMODULES = "_caffe classifier coord_map detector draw io model_libs net_spec pycaffe"
 _HOMES = {
     "pycaffe": "Layer Net",
     "_parallel": "NCCL has_nccl set_multiprocess set_solver_count set_solver_rank solver_count "
@@ -101,7 +101,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "proto":
         importlib.import_module("caffe.proto.caffe_pb2")
-    elif name in _SUBMODULES:
+    elif name in _SUBMODULES.split():
         importlib.import_module(f"caffe.{name}")
     for home, names in _HOMES.items():
         if name in names.split():

@@ -7,7 +7,7 @@
 
 A keyword sets a field of the layer type's own settings, or else of the layer. `ntop` gives the
 number of tops, and `in_place=True` reuses the bottoms' names. The result is a
-`caffe_pb2.NetParameter`, unless the net uses a field that only recaffe or a fork has.
+`caffe_pb2.NetParameter`, unless a Pooling is given a list of sizes, which that class cannot hold.
 """
 
 import difflib
@@ -70,8 +70,23 @@ class NetSpec:
             raise _NoSuchTop(name)
         return self.tops[name]
 
+    def __delitem__(self, name: str) -> None:
+        del self.tops[name]
+
     __setattr__ = __setitem__
     __getattr__ = __getitem__
+
+    def keys(self) -> list[str]:
+        """The tops' names, in order. This, `vals` and `update` come from SSD."""
+        return list(self.tops)
+
+    def vals(self) -> list[Top | Function]:
+        return list(self.tops.values())
+
+    def update(self, name: str, params: Mapping[str, Any]) -> None:
+        """Set keywords of the layer that makes the top `name`."""
+        top = self.tops[name]
+        (top.fn if isinstance(top, Top) else top).params.update(params)
 
     def to_proto(self) -> Message:
         """The net that computes every named top."""
@@ -158,7 +173,7 @@ def _build(wanted: list[Top | Function], names: dict[Top | Function, str]) -> Me
     try:
         return _write_net(caffe_pb2, functions, dict(names))
     except (AttributeError, TypeError, ValueError):
-        pass  # Perhaps a fork's field. A real mistake is raised again below.
+        pass  # Perhaps a Pooling over three axes. A real mistake is raised again below.
     return _write_net(pb, functions, names)
 
 

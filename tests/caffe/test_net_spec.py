@@ -58,6 +58,19 @@ def test_the_fields_of_forks_can_be_set():
     assert boxes.detection_output_param.code_type == 2
 
 
+def test_a_net_with_a_forks_layer_is_still_of_the_public_class():
+    n = NetSpec()
+    n.moved = L.Permute(L.Input(), order=[0, 2, 3, 1])
+    n.unit = L.Normalize(n.moved)
+    n.update("unit", {"across_spatial": False})
+    n.spare = L.ReLU(n.unit)
+    del n["spare"]
+    assert (n.keys(), n.vals()) == (["moved", "unit"], [n.moved, n.unit])
+    net = n.to_proto()
+    assert isinstance(net, caffe_pb2.NetParameter)
+    assert net.layer[2].norm_param.HasField("across_spatial")
+
+
 def test_mistakes_name_the_layer():
     with pytest.raises(AttributeError, match=r"Convolution1.*Did you mean kernel_size"):
         L.Convolution(kernal_size=3).to_proto()

@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum
 from typing import Any
 
 from recaffe.errors import DefinitionError, UsageError
 from recaffe.formats.caffe.schema import Message
 from recaffe.layers.base import BlobLayer, register
 from recaffe.layers.providers import import_beside
+
+
+class Phase(IntEnum):
+    """0 or 1, as in Caffe. As text it is its name, which py-faster-rcnn's layers count on."""
+
+    TRAIN = 0
+    TEST = 1
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class BlobVec(list[Any]):
@@ -55,7 +66,7 @@ class Python(BlobLayer):
         self.instance = layer = self._find_class()(self.definition)
         # Older forks, py-faster-rcnn among them, spell it with the underscore.
         layer.param_str = layer.param_str_ = self.definition.python_param.param_str
-        layer.phase = self.definition.phase
+        layer.phase = Phase(self.definition.phase)
         layer.blobs = BlobVec()
 
         def new_weight(shape: Sequence[int]) -> Any:

@@ -160,6 +160,8 @@ def _solver_devices(settings: Message, origin: str) -> list[str]:
     if not backends.gpu_names():
         log.warning("%s says solver_mode: GPU, but no GPU was found; using the CPU.", origin)
         return ["cpu"]
+    if listed := settings.device_ids[: PLACE.size]:
+        return backends.gpus_numbered(",".join(map(str, listed)))
     spread = PLACE.size > 1 and not settings.HasField("device_id")
     return backends.gpus_numbered("all" if spread else str(settings.device_id))
 

@@ -3,13 +3,13 @@ import pickle
 
 import numpy as np
 import pytest
-from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf import descriptor_pb2, descriptor_pool, text_format
 
 from caffe.proto import caffe_pb2
-from recaffe.formats.caffe import extensions
+from recaffe.formats.caffe import extensions, wire
 from recaffe.formats.caffe.extensions import unsupported_fields
 from recaffe.formats.caffe.prototxt import parse_net, parse_solver
-from recaffe.formats.caffe.schema import generate, pb
+from recaffe.formats.caffe.schema import bvlc, generate, pb
 
 
 def described(module):
@@ -43,15 +43,16 @@ def test_the_compiled_schema_is_current():
     )
 
 
-def test_caffe_pb2_is_real_caffes_plus_what_master_added(oracle):
+def test_caffe_pb2_is_real_caffes_plus_what_others_added(oracle):
     def real():
         names = [name for name in vars(caffe_pb2) if name[0].isupper()]
         return caffe_pb2.DESCRIPTOR.serialized_pb, names
 
     serialised, names = oracle.call(real)
     theirs = facts(descriptor_pb2.FileDescriptorProto.FromString(serialised))
-    ours = facts(described(caffe_pb2))
+    ours, public = facts(described(bvlc)), facts(described(caffe_pb2))
     assert {key: ours.get(key) for key in theirs} == theirs
+    assert {key: public.get(key) for key in ours} == ours
     assert {field for _, field in ours.keys() - theirs.keys()} == {
         *("clip_param", "min", "max", "swish_param", "beta"),
         *("round_mode", "CEIL", "FLOOR", "weights"),
@@ -64,6 +65,42 @@ def test_the_superset_changes_only_poolings_sizes():
     changed = {key for key in public if superset[key] != public[key]}
     assert changed == {("PoolingParameter", name) for name in ("kernel_size", "stride", "pad")}
     assert all(superset[key][0] == public[key][0] for key in changed)
+
+
+def test_caffe_pb2_lacks_only_the_fields_whose_numbers_forks_contest():
+    lacking = facts(described(pb)).keys() - facts(described(caffe_pb2)).keys()
+    names = ("raw_data", "raw_diff", "raw_data_type", "raw_diff_type")
+    assert lacking == {("BlobProto", name) for name in names}
+
+
+def test_nothing_added_to_caffe_pb2_has_a_number_that_a_fork_uses(shared):
+    theirs, public = facts(described(bvlc)), facts(described(caffe_pb2))
+    holders = {holder for holder, _ in theirs}
+    added = {public[key][0] for key in public.keys() - theirs.keys() if key[0] in holders}
+    with open(shared / "format" / "fork_fields.tsv") as file:
+        used = {int(row["number"]) for row in csv.DictReader(file, delimiter="\t")}
+    assert added
+    assert not added & used
+
+
+@pytest.mark.parametrize("number", [150, 200, 202, 206])
+def test_a_forks_binary_settings_stay_unread_and_survive(number):
+    block = caffe_pb2.PermuteParameter(order=[0, 2]).SerializeToString()
+    stored = b"".join(wire.sized(100, [b"\n\x01a", *wire.sized(number, [block])]))
+    net = caffe_pb2.NetParameter.FromString(stored)
+    assert [field.name for field, _ in net.layer[0].ListFields()] == ["name"]
+    assert net.SerializeToString() == stored
+
+
+def test_the_scripts_of_ssd_find_their_messages():
+    text = 'item { name: "cat" label: 8 }'
+    assert text_format.Parse(text, caffe_pb2.LabelMap()).item[0].label == 8
+    text = "layer { norm_param { channel_shared: false } pooling_param { ceil_mode: false } }"
+    (layer,) = text_format.Parse(text, caffe_pb2.NetParameter()).layer
+    layer.pooling_param.kernel_size = 3
+    engine = pb.LayerParameter.FromString(layer.SerializeToString())
+    assert (engine.pooling_param.kernel_size, engine.pooling_param.ceil_mode) == ([3], False)
+    assert caffe_pb2.EmitConstraint.CENTER == caffe_pb2.AnnotatedDatum.BBOX == 0
 
 
 def test_every_field_of_the_forks_is_known_by_name(shared):
@@ -95,7 +132,8 @@ def test_each_added_field_is_of_exactly_one_kind():
     listed = [(m, name) for table in tables for m, names in table.items() for name in names.split()]
     assert len(listed) == len(set(listed))
     assert {(m, name.split("=")[0]) for m, name in listed} <= facts(described(pb)).keys()
-    for message, public in caffe_pb2.DESCRIPTOR.message_types_by_name.items():
+    listed = [(message, name.split("=")[0]) for message, name in listed]
+    for message, public in bvlc.DESCRIPTOR.message_types_by_name.items():
         for field in pb.DESCRIPTOR.message_types_by_name[message].fields:
             is_a_layers_own = message.endswith("LayerParameter") and field.name.endswith("_param")
             if field.name not in public.fields_by_name and not is_a_layers_own:

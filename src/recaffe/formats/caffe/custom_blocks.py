@@ -15,6 +15,8 @@ _TOKEN = re.compile(r"""\#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.+-]+|[^
 # Of types that a custom layer may take over. Such a block is ours only if it fits the schema.
 _REPLACEABLE = frozenset(
     {"interpolate_param", "layer_norm_param", "pad_param", "pixel_shuffle_param"}
+    | {"center_loss_param", "margin_inner_product_param", "label_specific_add_param"}
+    | {"flip_param", "crelu_param", "crop_center_param"}
 )
 
 

@@ -3,7 +3,8 @@
 Every such field is in exactly one of three tables. To support one, implement it and move its name
 from UNSUPPORTED to IMPLEMENTED; or, for some types of layer only, list it in their `fork_fields`.
 A fork layer's own `x_param` needs no entry, since it stands or falls with the layer's type;
-UNSUPPORTED may still name fields inside it.
+UNSUPPORTED may still name fields inside it. An entry follows from what the fork's source does with
+the field, not from its name.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from recaffe.formats.caffe.schema import Message
 # Accepted and ignored: these choose an engine, a precision, a thread count or what is displayed.
 HINTS = {
     "BatchNormParameter": "engine",
-    "ConcatParameter": "engine per_fla_fuse",
+    "ConcatParameter": "engine",
     "ConvolutionParameter": "conv_algorithm cudnn_convolution_algo_seeker conv_algos_override",
     "DataParameter": "threads parser_threads cache precache show_data",
     "DropoutParameter": "engine",
@@ -29,18 +30,19 @@ HINTS = {
     "NetParameter": """reduced_memory_inference autotune engine multinode time_info
         default_forward_type default_backward_type default_forward_math default_backward_math
         global_grad_scale global_grad_scale_adaptive default_conv_algos_override reduce_buckets
-        default_cudnn_math_override eltwise_mem_sharing""",
+        default_cudnn_math_override eltwise_mem_sharing mem_param""",
     "RecurrentParameter": "time_info",
-    "ReLUParameter": "fuse",
-    "SolverParameter": "device engine time_info solver_data_type store_blobs_in_old_format",
-    "TransformationParameter": "debug_params forward_packing use_gpu_transform display",
+    "SolverParameter": """device engine time_info solver_data_type store_blobs_in_old_format
+        richness""",
+    "TransformationParameter": "debug_params use_gpu_transform display num_labels",
 }
 
 IMPLEMENTED = {
     "BlobProto": "raw_data_type raw_data raw_diff_type raw_diff",
     "DataParameter": "shuffle",
     "PoolingParameter": "ceil_mode",
-    "SolverParameter": "eval_type ap_version show_per_class_result rampup_interval rampup_lr",
+    "SolverParameter": """eval_type ap_version show_per_class_result rampup_interval rampup_lr
+        device_ids""",
     "SolverState": "extra",
     "TransformationParameter": "resize_height resize_width",
 }
@@ -48,9 +50,11 @@ IMPLEMENTED = {
 # Refused, unless left at their defaults: ignoring one would change the numbers.
 # "field=VALUE" refuses one value of an enum.
 UNSUPPORTED = {
+    "AnnotatedDataParameter": "difficult_label_warmup",
     "BatchNormParameter": """update_global_stats fused_relu use_weight_bias bias_term filler
         bias_filler stats_batch_size relu scale_filler scale_bias""",
     "BlobProto": "data_type shape_stride packed_data packed_diff length",
+    "ConcatParameter": "per_fla_fuse",
     "ConvolutionParameter": """fuse_type eltwise_param relu_param prelu_param relu negative_slope
         coeff fusion_type kernel_depth temporal_stride filter_group temporal_pad""",
     "DataParameter": "side",
@@ -61,9 +65,10 @@ UNSUPPORTED = {
         short_side dataset_share_per_node new_length use_image sampling_rate use_label
         use_temporal_jitter mean_value num_truth_channels use_byte_input is_flow truth_scale
         clip_min clip_max""",
-    "InnerProductParameter": "relu negative_slope",
+    "InnerProductParameter": "relu negative_slope normalize",
     "LayerParameter": """bottom_data_type compute_data_type top_data_type bottom_quantizer
-        top_quantizer net_quantizer blobs_quantizer quantization_param mn_grad_compress_param""",
+        top_quantizer net_quantizer blobs_quantizer quantization_param mn_grad_compress_param
+        dialect=FACEBOXES dialect=TEXTBOXES dialect=HED dialect=RCF dialect=AM_SOFTMAX""",
     "LossParameter": """normalization=PRE_FIXED pre_fixed_normalizer weight_by_label_freqs
         class_weighting label_smoothing""",
     "LRNParameter": "fuse_type pooling_param",
@@ -72,6 +77,9 @@ UNSUPPORTED = {
     "NetState": "quantizer_mode",
     "PoolingParameter": """dilation axis pad_3d kernel_size_3d stride_3d avg_include_pad
         torch_pooling kernel_depth temporal_stride""",
+    "PriorBoxParameter": "fixed_size fixed_ratio density",
+    "RegionLossParameter": "softmax_tree class_map",
+    "ReLUParameter": "fuse",
     "ReshapeParameter": "pixelshuffler",
     "SolverParameter": """plateau_winsize stagelr
         stageiter data_type disabled_update warmup_iter warmup_start_lr local_lr_auto
@@ -86,7 +94,9 @@ UNSUPPORTED = {
         random_aspect_ratio_param flow bgr2rgb pad img_rand_resize_lower img_rand_resize_upper
         rand_resize_ratio_lower rand_resize_ratio_upper vertical_stretch_lower
         vertical_stretch_upper horizontal_stretch_lower horizontal_stretch_upper
-        interpolation_algo_down interpolation_algo_up allow_upscale random_seed num_labels""",
+        interpolation_algo_down interpolation_algo_up allow_upscale random_seed forward_packing
+        fix_crop more_fix_crop multi_scale scale_ratios max_distort is_flow""",
+    "Yolov3Parameter": "use_focal_loss iou_loss",
 }
 
 _REFUSED = {message: frozenset(names.split()) for message, names in UNSUPPORTED.items()}

@@ -47,6 +47,8 @@ def parse_net(text: str, origin: str = "<text>") -> pb.NetParameter:
 
 def parse_solver(text: str, origin: str = "<text>") -> pb.SolverParameter:
     """As `read_solver`, from text."""
+    # TSN's fork gives a list, with a GPU for each process, where Caffe takes one number.
+    text = re.sub(r"\bdevice_id(?=\s*:\s*\[)", "device_ids", text)
     solver = parse_message(text, origin, pb.SolverParameter())
     upgrade_solver(solver, origin)
     return solver

@@ -56,7 +56,7 @@ _PARAM_SPEC_FIELDS = {
     "blobs_lr": "lr_mult",
     "weight_decay": "decay_mult",
 }
-_SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam", "SAG")
+_SOLVER_TYPES = {n.upper(): n for n in ("Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")}
 
 
 def upgrade_net(net: Message, origin: str) -> None:
@@ -93,7 +93,8 @@ def upgrade_solver(solver: Message, origin: str) -> None:
             raise DefinitionError(
                 f"{origin}: both `type` and the older `solver_type` are set. Keep only `type`."
             )
-        solver.type = _SOLVER_TYPES[solver.solver_type]
+        name = solver.SolverType.Name(solver.solver_type)
+        solver.type = _SOLVER_TYPES.get(name, name)
         solver.ClearField("solver_type")
     for field in ("net_param", "train_net_param"):
         if solver.HasField(field):

@@ -5,6 +5,7 @@ Python output it is tied to no version of the protobuf runtime.
 """
 
 import base64
+import copy
 import subprocess
 import sys
 import tempfile
@@ -16,17 +17,16 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 
 HERE = Path(__file__).parent
 TARGET = HERE / "compiled.py"
+# No fork numbers a field or an enum value from here on, so none can be mistaken for ours.
+FIRST_OWN_NUMBER = 2001
 
 
 def module_source() -> str:
     """What compiled.py should contain."""
     bvlc, additions = _run_protoc()
-    superset = FileDescriptorProto()
-    superset.CopyFrom(bvlc)
-    _merge(superset.message_type, additions.message_type)
-    _merge(superset.enum_type, additions.enum_type)
+    public, superset = _joined(bvlc, _harmless(additions, bvlc)), _joined(bvlc, additions)
     source = '"""Written by `python -m recaffe.formats.caffe.schema.generate`. Do not edit."""\n'
-    for name, file in (("BVLC", bvlc), ("SUPERSET", superset)):
+    for name, file in (("BVLC", bvlc), ("PUBLIC", public), ("SUPERSET", superset)):
         file.name = "caffe.proto"
         _tidy(file.message_type)
         lines = textwrap.fill(base64.b64encode(file.SerializeToString()).decode(), 100)
@@ -40,6 +40,23 @@ def _run_protoc() -> list[FileDescriptorProto]:
         protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{HERE}", f"-o{output}"]
         subprocess.run([*protoc, "bvlc.proto", "additions.proto"], check=True)
         return list(FileDescriptorSet.FromString(output.read_bytes()).file)
+
+
+def _joined(bvlc: FileDescriptorProto, additions: FileDescriptorProto) -> FileDescriptorProto:
+    joined = copy.deepcopy(bvlc)
+    _merge(joined.message_type, additions.message_type)
+    _merge(joined.enum_type, additions.enum_type)
+    return joined
+
+
+def _harmless(additions: FileDescriptorProto, bvlc: FileDescriptorProto) -> FileDescriptorProto:
+    """Without the fields that replace one of BVLC's, or that keep a number which forks contest."""
+    kept, theirs = copy.deepcopy(additions), {message.name for message in bvlc.message_type}
+    for message in kept.message_type:
+        if message.name in theirs:
+            for field in [field for field in message.field if field.number < FIRST_OWN_NUMBER]:
+                message.field.remove(field)
+    return kept
 
 
 def _merge(declarations: Any, additions: Any) -> None:

@@ -1,0 +1,1 @@
+"""The parts of `caffe.model_libs`."""
