@@ -8,6 +8,7 @@ import pytest
 
 import caffe
 from recaffe.errors import DefinitionError
+from recaffe.layers.python import Phase
 from tests.support.commands import command_line
 from tests.support.numbers import assert_close
 from tests.support.pycaffe import build, conv, fc, given, in_place, layer, noise, write
@@ -79,6 +80,11 @@ def module(tmp_path):
 def python(kind, name, bottoms, settings="", module="own_layers"):
     block = f'python_param {{ module: "{module}" layer: "{kind}" param_str: "2" }} {settings}'
     return layer("Python", name, bottoms, None, block)
+
+
+def test_the_phase_is_a_number_that_prints_as_its_name():
+    """py-faster-rcnn's proposal layer looks its settings up by str(self.phase)."""
+    assert [(phase, str(phase)) for phase in Phase] == [(0, "TRAIN"), (1, "TEST")]
 
 
 def test_they_train_between_compiled_layers_as_in_caffe(oracle, tmp_path, device):

@@ -116,7 +116,7 @@ def ResBody(
     **bn_param: Any,
 ) -> None:
     """ResNet's bottleneck, whose sum is "res" + `block_name`. `use_branch1` projects the input."""
-    naming = {
+    naming: dict[str, Any] = {
         "conv_prefix": f"res{block_name}_",
         "bn_prefix": f"bn{block_name}_",
         "scale_prefix": f"scale{block_name}_",

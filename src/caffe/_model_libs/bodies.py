@@ -157,7 +157,8 @@ def _resnet(
     dilated: bool,
     bn_param: dict[str, Any],
 ) -> NetSpec:
-    naming = {"bn_prefix": "bn_", "bn_postfix": "", "scale_prefix": "scale_", "scale_postfix": ""}
+    naming: dict[str, Any] = {"bn_prefix": "bn_", "scale_prefix": "scale_"}
+    naming |= {"bn_postfix": "", "scale_postfix": ""}
     ConvBNLayer(net, from_layer, "conv1", True, True, 64, 7, 3, 2, **(bn_param | naming))
     _Chain(net, "conv1").pool(1, 3, 2)
     bottom = "pool1"
