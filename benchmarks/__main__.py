@@ -19,12 +19,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks import nets, scenarios, steps
+from benchmarks import families, nets, scenarios, steps
 from benchmarks.bench import ENGINES, Bench, log, missing
+from benchmarks.family_nets import FITTED, HELD_OUT
 from benchmarks.files import Files
 from benchmarks.report import Table
 
-SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {**steps.SUITES, **scenarios.SUITES}
+SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {
+    **steps.SUITES,
+    **families.SUITES,
+    **scenarios.SUITES,
+}
 
 
 def _names(known: Collection[str], default: Collection[str] = ()) -> dict[str, Any]:
@@ -50,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("suites", nargs="?", **_names(SUITES, ["train", "infer"]))
-    add("--nets", **_names(nets.NAMES))
+    add("--nets", **_names([*nets.NAMES, *FITTED, *HELD_OUT]))
     add("--engines", **_names(ENGINES))
     add("--rounds", type=_count, help="turns for each engine (default: the suite's own)")
     add("--seconds", type=float, default=Bench.seconds, help="of a turn (default: %(default)s)")

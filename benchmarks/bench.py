@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import nets
+from benchmarks.family_nets import FAMILY_NETS
 from benchmarks.files import SGD, Files, Job
 from benchmarks.processes import EngineError, Host, Worker, alternate, run
 from tests.support import references
@@ -52,6 +53,8 @@ class Contender:
     precision: str = "f32"
     tuned: bool = False
     channels_last: bool = False
+    # So many threads call it at once. With none, one caller has every core.
+    callers: int = 0
 
     @property
     def label(self) -> str:
@@ -84,6 +87,11 @@ class Bench:
     threads: int | None = None
     tuned: bool = False
     failures: list[str] = field(default_factory=list)
+
+    @property
+    def workloads(self) -> list[str]:
+        """Those of the chosen nets that have a training form, and that real Caffe can run."""
+        return [name for name in self.nets if name not in FAMILY_NETS]
 
     def present(self, *contenders: Contender) -> list[Contender]:
         return [contender for contender in contenders if contender.engine in self.engines]
@@ -119,6 +127,8 @@ class Bench:
         keywords: dict[str, Any] = {"data": files.data(job)}
         if contender.precision != "f32":
             keywords["precision"] = contender.precision
+        if contender.callers:
+            keywords["callers"] = contender.callers
         if job.train:
             keywords["label"] = files.label(job)
         if contender.engine == "pytorch":
@@ -127,20 +137,30 @@ class Bench:
         elif contender.engine in ("openvino", "onnxruntime"):
             factory = f"runtimes:{contender.engine}"
             keywords["model"] = files.onnx(job.name)
+            if contender.precision == "int8":
+                keywords["model"] = self._quantized(host, job)
         elif job.train:
             factory = "pycaffe:train"
             keywords["solver"] = files.solver(job)
         else:
-            factory = "pycaffe:infer"
+            factory = "loaded:infer" if job.name in FAMILY_NETS else "pycaffe:infer"
             keywords |= {"model": files.model(job), "weights": files.caffemodel(job.name)}
-        if contender.precision == "int8":
+        if contender.precision == "int8" and contender.engine == "recaffe":
             keywords["calibration"] = output = files.path(job, "calibration")
             flags = ["--data", files.calibration_data(job), "--output", output]
-            run(host, "recaffe", "quantize", keywords["model"], keywords["weights"], *flags)
+            if not output.exists():
+                run(host, "recaffe", "quantize", keywords["model"], keywords["weights"], *flags)
         if contender.tuned:
             flags = [f"--{k}={keywords[k]}" for k in ("precision", "calibration") if k in keywords]
             run(host, "recaffe", "tune", files.model(job), *flags)
         return Worker(host, f"benchmarks.engines.{factory}", keywords)
+
+    def _quantized(self, host: Host, job: Job) -> Path:
+        output = self.files.path(job, "int8.xml")
+        if not output.exists():
+            sources = self.files.onnx(job.name), self.files.calibration_data(job)
+            run(host, host.python, "-m", "benchmarks.engines.runtimes", *sources, output)
+        return output
 
     def race(
         self,

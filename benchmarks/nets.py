@@ -2,139 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-Shape = tuple[int, ...]
+from benchmarks.family_nets import FAMILY_NETS
+from benchmarks.net_builder import Builder, Layer, Shape
 
 
-@dataclass(frozen=True)
-class Layer:
-    """One layer. `shape` is its top's, and `settings` are the fields of its parameter message."""
-
-    name: str
-    type: str
-    bottoms: tuple[str, ...]
-    top: str
-    shape: Shape
-    settings: dict[str, Any] = field(default_factory=dict)
-    parameters: tuple[Shape, ...] = ()
-    multiply_adds: int = 0
-
-    @property
-    def window(self) -> tuple[int, int, int]:
-        """Kernel size, stride and padding, the same on every spatial axis."""
-        return self.settings["kernel_size"], self.settings["stride"], self.settings["pad"]
-
-
-class _Builder:
-    """Appends layers. Each method reads the latest top unless told another, and returns its own."""
-
-    def __init__(self, data: Shape) -> None:
-        self.layers = [Layer("data", "Input", (), "data", data)]
-        self.filler: dict[str, Any] = {"type": '"msra"'}
-
-    @property
-    def top(self) -> str:
-        return self.layers[-1].top
-
-    def shape(self, blob: str) -> Shape:
-        return next(layer.shape for layer in self.layers if layer.top == blob)
-
-    def add(self, name: str, type: str, bottoms: tuple[str, ...], shape: Shape, *rest: Any) -> str:
-        self.layers.append(Layer(name, type, bottoms, name, shape, *rest))
-        return name
-
-    def in_place(self, suffix: str, type: str, *rest: Any) -> str:
-        top = self.top
-        self.layers.append(Layer(f"{top}_{suffix}", type, (top,), top, self.shape(top), *rest))
-        return top
-
-    def relu(self) -> str:
-        return self.in_place("relu", "ReLU")
-
-    def conv(
-        self,
-        name: str,
-        outputs: int,
-        kernel: int,
-        stride: int = 1,
-        pad: int = 0,
-        *,
-        bottom: str = "",
-        group: int = 1,
-        norm: bool = False,
-        relu: bool = True,
-        transposed: bool = False,
-    ) -> str:
-        """A convolution, then BatchNorm and Scale in place of its bias if `norm`, then ReLU."""
-        bottom = bottom or self.top
-        batch, inputs, *before = self.shape(bottom)
-        if transposed:
-            after = [stride * (n - 1) + kernel - 2 * pad for n in before]
-            channels, positions = (inputs, outputs // group), before
-        else:
-            after = [(n + 2 * pad - kernel) // stride + 1 for n in before]
-            channels, positions = (outputs, inputs // group), after
-        weight = (*channels, *[kernel] * len(before))
-        settings: dict[str, Any] = {"num_output": outputs, **_window(kernel, stride, pad)}
-        if group > 1:
-            settings["group"] = group
-        if norm:
-            settings["bias_term"] = "false"
-        self.add(
-            name,
-            "Deconvolution" if transposed else "Convolution",
-            (bottom,),
-            (batch, outputs, *after),
-            {**settings, "weight_filler": self.filler},
-            (weight,) if norm else (weight, (outputs,)),
-            batch * math.prod(positions) * math.prod(weight),
-        )
-        if norm:
-            self.in_place("bn", "BatchNorm", {}, ((outputs,), (outputs,), (1,)))
-            self.in_place("scale", "Scale", {"bias_term": "true"}, ((outputs,), (outputs,)))
-        return self.relu() if relu else name
-
-    def max_pool(self, name: str, kernel: int, stride: int, pad: int = 0, bottom: str = "") -> str:
-        bottom = bottom or self.top
-        batch, channels, *before = self.shape(bottom)
-        after = [math.ceil((n + 2 * pad - kernel) / stride) + 1 for n in before]
-        settings = {"pool": "MAX", **_window(kernel, stride, pad)}
-        return self.add(name, "Pooling", (bottom,), (batch, channels, *after), settings)
-
-    def global_pool(self, name: str) -> str:
-        settings = {"pool": "AVE", "global_pooling": "true"}
-        return self.add(name, "Pooling", (self.top,), (*self.shape(self.top)[:2], 1, 1), settings)
-
-    def lrn(self, name: str) -> str:
-        settings = {"local_size": 5, "alpha": 0.0001, "beta": 0.75}
-        return self.add(name, "LRN", (self.top,), self.shape(self.top), settings)
-
-    def dense(self, name: str, outputs: int) -> str:
-        batch, *sample = self.shape(self.top)
-        weight = (outputs, math.prod(sample))
-        settings = {"num_output": outputs, "weight_filler": self.filler}
-        rest = settings, (weight, (outputs,)), batch * math.prod(weight)
-        return self.add(name, "InnerProduct", (self.top,), (batch, outputs), *rest)
-
-    def residual_sum(self, name: str, skip: str) -> str:
-        self.add(name, "Eltwise", (skip, self.top), self.shape(skip))
-        return self.relu()
-
-    def concat(self, name: str, *bottoms: str) -> str:
-        batch, _, *space = self.shape(bottoms[0])
-        channels = sum(self.shape(bottom)[1] for bottom in bottoms)
-        return self.add(name, "Concat", bottoms, (batch, channels, *space))
-
-
-def _window(kernel: int, stride: int, pad: int) -> dict[str, int]:
-    return {"kernel_size": kernel, "stride": stride, "pad": pad}
-
-
-def _dense_head(net: _Builder) -> None:
+def _dense_head(net: Builder) -> None:
     for name in ("fc6", "fc7"):
         net.dense(name, 4096)
         net.relu()
@@ -142,7 +17,7 @@ def _dense_head(net: _Builder) -> None:
     net.dense("fc8", 1000)
 
 
-def _lenet(net: _Builder) -> None:
+def _lenet(net: Builder) -> None:
     for stage, outputs in enumerate((20, 50), 1):
         net.conv(f"conv{stage}", outputs, 5, relu=False)
         net.max_pool(f"pool{stage}", 2, 2)
@@ -151,7 +26,7 @@ def _lenet(net: _Builder) -> None:
     net.dense("ip2", 10)
 
 
-def _caffenet(net: _Builder) -> None:
+def _caffenet(net: Builder) -> None:
     net.conv("conv1", 96, 11, 4)
     net.max_pool("pool1", 3, 2)
     net.lrn("norm1")
@@ -179,7 +54,7 @@ _INCEPTIONS = {
 }
 
 
-def _googlenet(net: _Builder) -> None:
+def _googlenet(net: Builder) -> None:
     net.conv("conv1", 64, 7, 2, 3)
     net.max_pool("pool1", 3, 2)
     net.lrn("norm1")
@@ -200,7 +75,7 @@ def _googlenet(net: _Builder) -> None:
     net.dense("fc", 1000)
 
 
-def _resnet50(net: _Builder) -> None:
+def _resnet50(net: Builder) -> None:
     net.conv("conv1", 64, 7, 2, 3, norm=True)
     net.max_pool("pool1", 3, 2)
     for stage, blocks in enumerate(("abc", "abcd", "abcdef", "abc"), 2):
@@ -219,7 +94,7 @@ def _resnet50(net: _Builder) -> None:
     net.dense("fc", 1000)
 
 
-def _mobilenet(net: _Builder) -> None:
+def _mobilenet(net: Builder) -> None:
     net.conv("conv1", 32, 3, 2, 1, norm=True)
     for block, outputs in enumerate((64, 128, 128, 256, 256, *[512] * 6, 1024, 1024), 1):
         inputs = net.shape(net.top)[1]
@@ -230,7 +105,7 @@ def _mobilenet(net: _Builder) -> None:
     net.dense("fc", 1000)
 
 
-def _vgg16(net: _Builder) -> None:
+def _vgg16(net: Builder) -> None:
     for stage, (outputs, depth) in enumerate(((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)), 1):
         for index in range(1, depth + 1):
             net.conv(f"conv{stage}_{index}", outputs, 3, 1, 1)
@@ -238,7 +113,7 @@ def _vgg16(net: _Builder) -> None:
     _dense_head(net)
 
 
-def _volume3d(net: _Builder) -> None:
+def _volume3d(net: Builder) -> None:
     net.filler = {"type": '"gaussian"', "std": 0.03}
     net.conv("stem", 24, 3, 1, 1, norm=True)
     for stage, width in enumerate((32, 64, 64), 1):
@@ -252,7 +127,7 @@ def _volume3d(net: _Builder) -> None:
 
 
 # Each net's body, training batch and sample shape.
-_NETS: dict[str, tuple[Callable[[_Builder], None], int, Shape]] = {
+_NETS: dict[str, tuple[Callable[[Builder], None], int, Shape]] = {
     "lenet": (_lenet, 64, (1, 28, 28)),
     "caffenet": (_caffenet, 32, (3, 227, 227)),
     "googlenet": (_googlenet, 16, (3, 224, 224)),
@@ -270,11 +145,16 @@ def layers(
     """The net from its Input to its `loss` (train) or `prob` (deploy).
 
     `batch` defaults to the net's training batch, or to 1 for deploy. `size` replaces every spatial
-    extent of the input; volume3d needs a multiple of 8.
+    extent of the input; volume3d needs a multiple of 8. `FAMILY_NETS` end at their scores.
     """
+    if name in FAMILY_NETS:
+        body, (channels, *space) = FAMILY_NETS[name]
+        net = Builder((batch or 1, channels, *[size or extent for extent in space]))
+        body(net)
+        return net.layers
     body, train_batch, (channels, *space) = _NETS[name]
     batch = batch or (train_batch if train else 1)
-    net = _Builder((batch, channels, *[size or extent for extent in space]))
+    net = Builder((batch, channels, *[size or extent for extent in space]))
     body(net)
     if train:
         net.add("loss", "SoftmaxWithLoss", (net.top, "label"), ())
@@ -305,7 +185,10 @@ _MESSAGES = {
     "Input": "input_param",
     "LRN": "lrn_param",
     "Pooling": "pooling_param",
+    "ReLU": "relu_param",
     "Scale": "scale_param",
+    "ShuffleChannel": "shuffle_channel_param",
+    "Upsample": "upsample_param",
 }
 
 
@@ -323,7 +206,7 @@ def definition(name: str, train: bool, batch: int | None = None, size: int | Non
     net = layers(name, train, batch, size)
     lines = [f'name: "{name}"']
     for layer in net:
-        tops, settings = [layer.top], layer.settings
+        tops, settings = layer.tops, layer.settings
         if layer.type == "Input":
             inputs = {"data": layer.shape, **({"label": label_shape(net)} if train else {})}
             tops, settings = list(inputs), {"shape": [{"dim": list(s)} for s in inputs.values()]}

@@ -165,7 +165,7 @@ def threads(bench: Bench) -> Iterator[Table]:
     """recaffe alone, on 1, 2, 4 and more threads, up to --threads or the machine's count."""
     counts = [2**power for power in range((bench.threads or os.cpu_count() or 1).bit_length())]
     table = Table("recaffe by number of threads: milliseconds (net, batch)", list(map(str, counts)))
-    for name, train, count in itertools.product(bench.nets, (False, True), counts):
+    for name, train, count in itertools.product(bench.workloads, (False, True), counts):
         job = Job(name, train)
         row = f"{job}, {'training' if train else 'inference'}"
         start = partial(replace(bench, threads=count).start, job=job)

@@ -34,7 +34,7 @@ class StepSuite:
             f"float32 peak of {bench.peak_flops / 1e9:.0f} GFLOP/s",
             ["GFLOP", *labels],
         )
-        for name in bench.nets:
+        for name in bench.workloads:
             job = Job(name, self.train, self.batch)
             row, flops = str(job), nets.flops(**vars(job))
             best = bench.race(
@@ -83,6 +83,6 @@ SUITES = {
     "train-bf16": StepSuite("Training step in bf16", _BF16, pytorch_layouts("bf16"), train=True),
     "infer-bf16": StepSuite("Inference in bf16", _BF16, [Contender("openvino", "bf16")], rounds=7),
     "infer-int8": StepSuite(
-        "Inference in int8", Contender("recaffe", "int8"), [_OPENVINO], rounds=7
+        "Inference in int8", Contender("recaffe", "int8"), [Contender("openvino", "int8")], rounds=7
     ),
 }

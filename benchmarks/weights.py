@@ -43,7 +43,7 @@ def random_weights(name: str, seed: int = 0, size: int | None = None) -> Weights
 
     weights: Weights = {}
     for layer in net:
-        if layer.type == "Scale":
+        if layer.type == "Scale" and layer.parameters:
             # A positive shift keeps deep nets from amplifying rounding errors chaotically.
             weights[layer.name] = [uniform(layer.parameters[0], c, 0.2) for c in (0.6, 0.4)]
         elif layer.multiply_adds:
@@ -51,7 +51,7 @@ def random_weights(name: str, seed: int = 0, size: int | None = None) -> Weights
             weights[layer.name] = [uniform(kernel, 0, math.sqrt(6 / math.prod(kernel[1:])))]
             weights[layer.name] += [uniform(shape, 0, 0.1) for shape in bias]
     last_norm = max((i for i, layer in enumerate(net) if layer.type == "BatchNorm"), default=0)
-    if not last_norm:
+    if not last_norm and net[-1].type == "Softmax":
         weights[net[-2].name][0] *= 0.25  # A saturated softmax would hide errors in the scores.
     blobs = {"data": random_input(net[0].shape, seed + 1)}
     for layer in net[1 : last_norm + 1]:
