@@ -31,7 +31,12 @@ class Case(NamedTuple):
 
     @property
     def has_backward(self) -> bool:
-        return self.type not in ("Accuracy", "ArgMax", "DummyData", "Threshold")
+        return self.type not in ("Accuracy", "ArgMax", "DummyData", "Parameter", "Threshold")
+
+    @property
+    def trains_in_caffe(self) -> bool:
+        """Caffe aborts where force_backward reaches a bottom that can have no gradient."""
+        return self.type not in ("BatchReindex", "Filter", "InfogainLoss")
 
     @property
     def is_random(self) -> bool:
@@ -43,7 +48,8 @@ class Case(NamedTuple):
 
     @property
     def definition(self) -> str:
-        lines, names = [f"force_backward: {str(self.has_backward).lower()}"], []
+        is_forced = self.has_backward and "loss_weight" not in self.settings
+        lines, names = ["force_backward: true"] * is_forced, []
         for index, bottom in enumerate(self.bottoms):
             shape = bottom.shape if isinstance(bottom, Indices) else bottom
             lines.append(f'input: "x{index}" input_shape {{ dim: {list(shape)} }}')
@@ -217,7 +223,7 @@ def _others(n: int) -> Iterator[Case]:
         settings = f"inner_product_param {{ num_output: {outputs} }}"
         yield Case(f"InnerProduct{name}", settings, [shape])
     for name, (words, rows) in {"": (1000, 512 * n), " of many words": (5000 * n, 64)}.items():
-        settings = f"embed_param {{ input_dim: {words} num_output: 64 }}"
+        settings = f"loss_weight: 1 embed_param {{ input_dim: {words} num_output: 64 }}"
         yield Case(f"Embed{name}", settings, [Indices((rows,), words)])
     sequences = {"": (8, 4 * n, 64), " of many steps": (20 * n, 1, 16)}
     for name, (steps, streams, width) in sequences.items():

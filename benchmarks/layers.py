@@ -52,7 +52,8 @@ class Race:
                 "classes": case.classes,
                 "backward": backward,
             }
-            workers = {each: self._rebuilt(each, keywords) for each in self._hosts}
+            engines = self._hosts if case.trains_in_caffe or not backward else [RECAFFE]
+            workers = {each: self._rebuilt(each, keywords) for each in engines}
             failed = {} if case.is_random else disagreements(workers)
             for error in (
                 failed | alternate([*workers.values()], _ROUNDS, _ROUND_SECONDS)

@@ -19,6 +19,7 @@ MORE_CASES = [
     Case("Accuracy", "accuracy_param { top_k: 2 }", [(4, 5), [0, 4, 2, 1]]),
     Case("ArgMax", "argmax_param { top_k: 2 out_max_val: true }"),
     Case("ArgMax", "argmax_param { axis: 1 }"),
+    Case("ArgMax", "argmax_param { top_k: 10 out_max_val: true }"),
     Case("Threshold", "threshold_param { threshold: 0.3 }"),
     Case("Pooling", "pooling_param { pool: AVE global_pooling: true }"),
     # The last window overhangs, lies wholly outside, or leaves a remainder.

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from recaffe.errors import ShapeError
 from recaffe.formats.caffe.blobs import write_blob
 from recaffe.formats.caffe.schema import pb
 from tests.support.layers import Case, run_layer, spread
@@ -173,3 +174,55 @@ def test_a_recurrent_layer_takes_any_length_and_carries_its_state(device):
             blob.data[...] = values
         parts += one.forward()
     assert_close(np.concatenate(parts), whole)
+
+
+@pytest.mark.parametrize("top_k", [3, 9, 12])
+def test_argmax_orders_alike_whether_it_searches_or_sorts(device, top_k):
+    pool = np.float32([-np.inf, -2, -1, -0.0, 0, 1, 3, np.inf, np.nan])
+    x = np.random.default_rng(0).choice(pool, (2, 12, 5))
+    order = np.argsort(np.fmin(x, np.inf), 1, kind="stable")[:, ::-1][:, :top_k]
+    settings = f"argmax_param {{ axis: 1 top_k: {top_k} out_max_val: %s }}"
+    np.testing.assert_array_equal(run_layer("ArgMax", settings % "false", [x]), order)
+    values = run_layer("ArgMax", settings % "true", [x])
+    np.testing.assert_array_equal(values, np.take_along_axis(x, order, 1))
+
+
+@pytest.mark.parametrize("size", [11, 15, 21, 100_000_001])
+def test_lrn_over_many_channels(device, size):
+    x = np.random.default_rng(0).standard_normal((2, 14, 3, 2))
+    near = np.abs(np.subtract.outer(range(14), range(14))) <= size // 2
+    expected = x * (1 + np.einsum("dc,nchw->ndhw", near, x * x)) ** -0.75
+    y = run_layer("LRN", f"lrn_param {{ local_size: {size} alpha: {size} }}", [x])
+    assert_close(y, expected, 1e-5)
+
+
+def test_windows_far_beyond_the_map(device):
+    x = np.random.default_rng(0).standard_normal((1, 2, 5, 4))
+    window, planes = "pooling_param { pool: %s kernel_size: 20001 pad: 10000 }", x.reshape(1, 2, -1)
+    largest, mask = run_layer("Pooling", window % "MAX", [x], 2)
+    ones = np.ones(x.shape)
+    assert_close(largest, planes.max(2)[..., None, None] * ones, 1e-6)
+    assert np.array_equal(mask, planes.argmax(2)[..., None, None] * ones)
+    mean = run_layer("Pooling", window % "AVE", [x])
+    assert_close(mean, planes.sum(2)[..., None, None] * ones / 20001**2, 1e-5)
+
+
+def test_a_deconvolution_of_stride_2000(device):
+    x, weights = np.float32([[[[1, 2]]]]), np.arange(9).reshape(1, 1, 3, 3)
+    settings = "convolution_param { num_output: 1 kernel_size: 3 stride: 2000 bias_term: false }"
+    expected = np.concatenate([weights, np.zeros((1, 1, 3, 1997)), 2 * weights], 3)
+    assert np.array_equal(run_layer("Deconvolution", settings, [x], weights=[weights]), expected)
+
+
+def test_a_sequence_beyond_the_limit_is_refused():
+    bottoms = [np.zeros((1_000_000, 1, 1)), np.zeros((1_000_000, 1))]
+    with pytest.raises(ShapeError, match="the limit is 10,000"):
+        run_layer("LSTM", "recurrent_param { num_output: 2 }", bottoms)
+
+
+@pytest.mark.parametrize("layer", ["BatchNorm", "MVN"])
+def test_statistics_of_a_map_with_one_bright_pixel(device, layer):
+    x = np.random.default_rng(0).standard_normal((1, 2, 300, 300)) * 1e-2
+    x[..., 150, 150] = 1000
+    deviation = x.std((2, 3), keepdims=True)
+    assert_close(run_layer(layer, "", [x]), (x - x.mean((2, 3), keepdims=True)) / deviation, 1e-4)

@@ -21,6 +21,7 @@ from recaffe.graph.passes.fuse import fuse
 from recaffe.graph.passes.hoist import prepared_values
 from recaffe.graph.passes.layout import LayoutRules, Step, lay_out
 from recaffe.graph.passes.memory import plan_memory
+from recaffe.graph.passes.products import as_products
 from recaffe.graph.passes.prune import prune, share_repeats, signature
 from recaffe.graph.scalar import COPY
 from recaffe.graph.tensor import Function, Node, Tensor
@@ -126,7 +127,7 @@ class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
 
     def _compile(self, function: Function, inputs: Sequence[View]) -> _Compiled:
         function = share_repeats(fold_transposes(_with_types(function, inputs)))
-        function = prune(share_repeats(self.select(fold_affine(function))))
+        function = prune(share_repeats(self.select(as_products(fold_affine(function)))))
         if not function.stable:
             return _Compiled(self, function, inputs)
 

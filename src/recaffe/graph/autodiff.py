@@ -8,7 +8,7 @@ from typing import Any
 
 from recaffe.graph import functions as fn
 from recaffe.graph import ops
-from recaffe.graph.tensor import Node, Tensor, elementwise
+from recaffe.graph.tensor import Node, Tensor, elementwise, replaced
 
 # For each scalar operation, one function an argument: (gradient, result, *arguments) to its
 # share. None means no gradient. Rules use the result where they can, so that the argument of an
@@ -106,7 +106,6 @@ _RULES: dict[type[ops.Op], Callable[[Node, Any, Tensor, int], Tensor | None]] = 
     ops.Reduce: _reduce,
     ops.Reshape: lambda node, op, g, _: g.reshape(node.inputs[0].shape),
     ops.Permute: lambda node, op, g, _: g.permute([op.axes.index(a) for a in range(g.ndim)]),
-    ops.Slice: lambda node, op, g, _: fn.pad(g, op.start, node.inputs[0].shape),
     ops.Pad: lambda node, op, g, _: g.box(op.start, node.inputs[0].shape),
     ops.Concat: _concat,
     ops.Convolution: _convolution,
@@ -124,6 +123,24 @@ _RULES: dict[type[ops.Op], Callable[[Node, Any, Tensor, int], Tensor | None]] = 
 }
 
 
+def _assembled(parts: Sequence[tuple[ops.Shape, Tensor]], shape: ops.Shape) -> Tensor:
+    """The gradient of a value from those of its slices, each with its start.
+
+    Slices that tile an axis are joined. Padding each to the whole would take quadratic time.
+    """
+    parts = sorted(parts, key=lambda part: part[0])
+    for axis, size in enumerate(shape):
+        edges = [0, *itertools.accumulate(g.shape[axis] for _, g in parts)]
+        tiles = [
+            (replaced((0,) * len(shape), axis, low), replaced(shape, axis, high - low))
+            for low, high in itertools.pairwise(edges)
+        ]
+        if edges[-1] == size and tiles == [(start, g.shape) for start, g in parts]:
+            return fn.concatenate([g for _, g in parts], axis)
+    first, *others = (fn.pad(g, start, shape) for start, g in parts)
+    return sum(others, first)
+
+
 def gradients(
     nodes: Sequence[Node], seeds: Iterable[tuple[Tensor, Tensor]], targets: Sequence[Tensor]
 ) -> list[Tensor | None]:
@@ -137,17 +154,26 @@ def gradients(
             affected.update(node.outputs)
 
     totals: dict[Tensor, Tensor] = {}
+    sliced: dict[Tensor, list[tuple[ops.Shape, Tensor]]] = {}
 
     def add(value: Tensor, share: Tensor | None) -> None:
         if share is not None:
             share = share.broadcast_to(value.shape)
             totals[value] = totals[value] + share if value in totals else share
 
+    def total(value: Tensor) -> Tensor | None:
+        if value in sliced:
+            add(value, _assembled(sliced.pop(value), value.shape))
+        return totals.get(value)
+
     for value, seed in seeds:
         add(value, seed)
     for node in reversed(nodes):
-        gradient = totals.get(node.outputs[0])
+        gradient = total(node.outputs[0])
         if gradient is None or node.outputs[0] not in affected:
+            continue
+        if isinstance(node.op, ops.Slice):
+            sliced.setdefault(node.inputs[0], []).append((node.op.start, gradient))
             continue
         if isinstance(node.op, ops.CustomGradient):
             for value, share in zip(node.inputs[1:], node.op.rule(gradient), strict=True):
@@ -156,4 +182,4 @@ def gradients(
         for position, value in enumerate(node.inputs):
             if value in affected:
                 add(value, _RULES[type(node.op)](node, node.op, gradient, position))
-    return [totals.get(target) for target in targets]
+    return [total(target) for target in targets]

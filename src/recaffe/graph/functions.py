@@ -153,6 +153,17 @@ def max_pool(x: Tensor, window: Window, size: Shape) -> tuple[Tensor, Tensor]:
     return outputs
 
 
+def tap_coordinates(taps: Tensor, window: Window) -> tuple[list[Tensor], Tensor]:
+    """Where `max_pool`'s taps lie on each spatial axis, and which windows had no maximum."""
+    coordinates, rest = [], taps
+    for axis, (kernel, stride, pad, dilation) in reversed([*enumerate(zip(*window, strict=True))]):
+        quotient = floor(rest / kernel)
+        start = positions(taps, axis + 2) * stride - pad
+        coordinates.append(start + (rest - quotient * kernel) * dilation)
+        rest = quotient
+    return coordinates[::-1], rest > 0
+
+
 def sum_pool(x: Tensor, window: Window, size: Shape) -> Tensor:
     return x.graph.apply(ops.SumPool(window), (x,), (*x.shape[:2], *size))
 

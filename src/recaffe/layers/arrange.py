@@ -141,10 +141,13 @@ class Tile(Layer):
         if settings.tiles < 1:
             raise DefinitionError("tiles must be given, and be 1 or more")
         axis = canonical_axis(settings.axis, x.shape)
-        shape = replaced(x.shape, axis, x.shape[axis] * settings.tiles)
-        if x.shape[axis] != 1:
-            x = x.reshape((*x.shape[:axis], 1, *x.shape[axis:]))
-        return x.broadcast_to(replaced(x.shape, axis, settings.tiles)).reshape(shape)
+        if x.shape[axis] == 1:
+            return x.broadcast_to(replaced(x.shape, axis, settings.tiles))
+        # By doubling. Broadcasting along a new axis would lose the bottom's layout.
+        y = x
+        for digit in f"{settings.tiles:b}"[1:]:
+            y = fn.concatenate([y, y] + [x] * int(digit), axis)
+        return y
 
 
 @register("Crop")

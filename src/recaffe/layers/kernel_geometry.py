@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from recaffe.errors import DefinitionError
 from recaffe.formats.caffe.schema import Message
-from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
-from recaffe.graph.tensor import Tensor, replaced
+from recaffe.graph.patches import unfold
+from recaffe.graph.tensor import Tensor
+
+# Smaller kernels stay as they are written, and so the same for every input size.
+_LARGEST_UNTRIMMED = 64
 
 
 def per_axis(settings: Message, field: str, rank: int, default: int | None) -> Shape:
@@ -42,17 +43,18 @@ def per_axis(settings: Message, field: str, rank: int, default: int | None) -> S
     return values * rank if len(values) == 1 else values
 
 
+def trimmed(window: Window, spatial: Shape, size: Shape) -> Window:
+    """An undilated window, less the taps that see padding from every position."""
+    kernels, pads = [], []
+    for n, count, kernel, stride, pad, _ in zip(spatial, size, *window, strict=True):
+        if kernel > _LARGEST_UNTRIMMED:
+            unused = max(pad - (count - 1) * stride, 0)
+            kernel, pad = min(kernel, n + pad) - unused, pad - unused
+        kernels.append(kernel)
+        pads.append(pad)
+    return window._replace(kernel=tuple(kernels), pad=tuple(pads))
+
+
 def patches(x: Tensor, window: Window, size: Shape) -> Tensor:
     """(N, C, *in) to (N, C, taps, *size), with zeros outside x."""
-    rank, taps = x.ndim + 1, math.prod(window.kernel)
-    offsets = np.indices(window.kernel).reshape(len(size), *replaced((1,) * rank, 2, taps))
-    indices, padded = {}, []
-    for axis, (n, count, _, stride, pad, dilation) in enumerate(
-        zip(x.shape[2:], size, *window, strict=True)
-    ):
-        starts = np.arange(count).reshape(replaced((1,) * rank, axis + 3, count)) * stride
-        seen = starts + offsets[axis] * dilation
-        indices[axis + 3] = x.graph.constant(seen)
-        padded.append(max(n + pad, int(seen.max()) + 1))
-    x = fn.pad(x, (0, 0, *window.pad), (*x.shape[:2], *padded))
-    return fn.gather(x.reshape((*x.shape[:2], 1, *padded)), indices)
+    return unfold(x, window, size).reshape((*x.shape[:2], math.prod(window.kernel), *size))

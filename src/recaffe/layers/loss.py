@@ -105,10 +105,10 @@ class MultinomialLogisticLoss(Loss):
 
     def forward(self, call: Call) -> Tops:
         p = _by_row(call.bottoms[0])
-        chosen, batch = class_labels(call, 1, None, p).chosen, _batch_size(p)
-        own = fn.maximum(fn.where(chosen, p, 0).sum([1]), LEAST_PROBABILITY)
-        loss = total(fn.log(own)) / -batch
-        return fn.with_gradient(loss, [p], lambda g: [fn.where(chosen, g / -batch / own, 0)])
+        counted, batch = class_labels(call, 1, None, p).counted, _batch_size(p)
+        picked = fn.gather(p, {1: call.bottoms[1].reshape(counted.shape)})
+        own = fn.maximum(picked, LEAST_PROBABILITY)
+        return fn.with_gradient(total(fn.log(own)) / -batch, [picked], lambda g: [g / -batch / own])
 
 
 @register("ContrastiveLoss")

@@ -10,8 +10,11 @@ from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import Tensor, replaced
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
-from recaffe.layers.kernel_geometry import per_axis
+from recaffe.layers.kernel_geometry import per_axis, trimmed
 from recaffe.layers.pooling import pooled_size
+
+# Up to this many channels, LRN adds each in turn, in one pass.
+_LONGEST_PLAIN_SUM = 9
 
 
 def standardize(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -24,10 +27,9 @@ def _normalize(
 ) -> tuple[Tensor, Tensor, Tensor]:
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     share = math.prod(shape) / max(x.size, 1)
-    # Both sums take one pass. Measuring from a sample keeps their difference accurate when the
-    # mean is far from zero; a central one, because padding makes borders unusual.
-    centre = [size // 2 if axis in axes else 0 for axis, size in enumerate(x.shape)]
-    origin = x.box(centre, shape) if x.size else x.graph.full(shape, 0)
+    # Both sums take one pass, and their difference cancels unless they are measured from near the
+    # mean. That of an eighth of the values is always within three deviations of it.
+    origin = (x.slice(0, 0, -(-x.shape[0] // 8)) if 0 in axes else x).mean(axes)
     distance = x - origin
     total, squares = distance.sum(axes), (distance * distance).sum(axes)
     offset = total * share
@@ -130,6 +132,21 @@ class MVN(Layer):
         return x - x.sum(axes) / max(math.prod(x.shape[first:]), 1)
 
 
+def _running_sums(x: Tensor, size: int) -> Tensor:
+    """The sum of every `size` adjacent channels, by doubling. A running total would cancel."""
+
+    def joined(first: Tensor, second: Tensor, distance: int) -> Tensor:
+        count = second.shape[1] - distance
+        return first.slice(1, 0, count) + second.slice(1, distance, distance + count)
+
+    sums, length = x, 1
+    for digit in f"{size:b}"[1:]:
+        sums, length = joined(sums, sums, length), 2 * length
+        if digit == "1":
+            sums, length = joined(sums, x, length), length + 1
+    return sums
+
+
 @register("LRN")
 class LRN(Layer):
     """y = x * (k + alpha * mean(x^2))^-beta, over local_size channels or a square within one.
@@ -150,13 +167,16 @@ class LRN(Layer):
         size, rank = self.definition.lrn_param.local_size, x.ndim - 2
         if not self._across:
             window = Window((size,) * rank, (1,) * rank, (size // 2,) * rank, (1,) * rank)
-            return fn.sum_pool(x, window, x.shape[2:])
+            return fn.sum_pool(x, trimmed(window, x.shape[2:], x.shape[2:]), x.shape[2:])
         channels = x.shape[1]
+        size = min(size, 2 * max(channels, 1) - 1)
         # More zeros than the window needs, so that devices can store whole aligned vectors.
         margin = math.ceil(size // 2 / 8) * 8
         start = replaced((0,) * x.ndim, 1, margin)
         padded = fn.pad(x, start, replaced(x.shape, 1, channels + 2 * margin))
         shifts = range(margin - size // 2, margin + size // 2 + 1)
+        if size > _LONGEST_PLAIN_SUM:
+            return _running_sums(padded, size).slice(1, shifts[0], shifts[0] + channels)
         first, *others = (padded.slice(1, shift, shift + channels) for shift in shifts)
         return sum(others, first)
 

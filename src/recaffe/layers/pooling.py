@@ -12,10 +12,13 @@ from recaffe.errors import DefinitionError, ShapeError
 from recaffe.formats.caffe.schema import pb
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
-from recaffe.graph.tensor import Tensor
+from recaffe.graph.tensor import Tensor, replaced
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
-from recaffe.layers.kernel_geometry import patches, per_axis
+from recaffe.layers.kernel_geometry import patches, per_axis, trimmed
 from recaffe.layers.reduction import top_indices, value_at
+
+# Taps are numbered in float32, which counts exactly up to here.
+_MOST_TAPS = 1 << 24
 
 
 def pooled_size(spatial: Shape, window: Window, round_up: bool = True) -> Shape:
@@ -45,7 +48,7 @@ def average_pool(x: Tensor, window: Window, size: Shape, count_padding: bool = T
         ends = np.minimum(starts + kernel, n + margin)
         lengths.append(np.maximum(ends - np.maximum(starts, -margin), 1))
     areas = functools.reduce(np.multiply.outer, lengths)
-    total = fn.sum_pool(x, window, size)
+    total = fn.sum_pool(x, trimmed(window, x.shape[2:], size), size)
     if areas.min() == areas.max():
         return total * (1 / float(areas.max()))
     return total * x.graph.constant(1 / areas)
@@ -65,11 +68,21 @@ def _stochastic_pool(call: Call, window: Window, size: Shape, training: bool) ->
 
 
 def _pool(call: Call, method: int, window: Window, size: Shape, training: bool) -> Tensor:
+    (x,) = call.bottoms
+    if method == pb.PoolingParameter.AVE:
+        return average_pool(x, window, size)
+    window = trimmed(window, x.shape[2:], size)
     if method == pb.PoolingParameter.STOCHASTIC:
         return _stochastic_pool(call, window, size, training)
-    if method == pb.PoolingParameter.AVE:
-        return average_pool(call.bottoms[0], window, size)
-    return fn.max_pool(call.bottoms[0], window, size)[0]
+    if math.prod(window.kernel) > _MOST_TAPS:
+        # The last axis first, so that the first in row order still wins a tie.
+        ones, zeros = (1,) * len(size), (0,) * len(size)
+        rows = Window(
+            *(p[:-1] + w[-1:] for p, w in zip((ones, ones, zeros, ones), window, strict=True))
+        )
+        x = fn.max_pool(x, rows, replaced(x.shape[2:], -1, size[-1]))[0]
+        window = Window(*(replaced(w, -1, p) for p, w in zip((1, 1, 0, 1), window, strict=True)))
+    return fn.max_pool(x, window, size)[0]
 
 
 def _spatial(shape: Shape) -> Shape:
@@ -128,6 +141,7 @@ class Pooling(Layer):
             return average_pool(x, window, size, settings.avg_include_pad)
         if len(self.definition.top) == 1:
             return _pool(call, settings.pool, window, size, self.context.training)
+        window = trimmed(window, x.shape[2:], size)
         y, taps = fn.max_pool(x, window, size)
         return y, _plane_positions(taps, window, x.shape[2:])
 
@@ -163,10 +177,6 @@ class SPP(Layer):
 
 def _plane_positions(taps: Tensor, window: Window, spatial: Shape) -> Tensor:
     """From tap numbers to Caffe's mask, where -1 marks a window with no maximum."""
-    position, rest = taps.graph.full((), 0), taps
-    for axis in reversed(range(len(spatial))):
-        quotient = fn.floor(rest / window.kernel[axis])
-        start = fn.positions(taps, axis + 2) * window.stride[axis] - window.pad[axis]
-        coordinate = start + rest - quotient * window.kernel[axis]
-        position, rest = position + coordinate * math.prod(spatial[axis + 1 :]), quotient
-    return fn.stop_gradient(fn.where(rest > 0, -1, position))
+    coordinates, is_missing = fn.tap_coordinates(taps, window)
+    first, *others = (at * math.prod(spatial[axis + 1 :]) for axis, at in enumerate(coordinates))
+    return fn.stop_gradient(fn.where(is_missing, -1, sum(others, first)))

@@ -14,6 +14,9 @@ from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
 
+# Planning takes about a millisecond a step.
+MOST_STEPS = 10_000
+
 
 def _lstm_unit(cell: Tensor, gates: Tensor, cont: Tensor) -> tuple[Tensor, Tensor]:
     """The next hidden state and cell."""
@@ -83,6 +86,11 @@ class Recurrent(Layer):
                 f"and {cont.shape}"
             )
         steps, streams = cont.shape
+        if steps > MOST_STEPS:
+            raise ShapeError(
+                f"the bottom {x.shape} has {steps:,} time steps, and the limit is {MOST_STEPS:,}; "
+                "feed the sequence in parts, with cont at 1 to carry the state between them"
+            )
         matrix, bias, *weights = call.weights
         drive = _product(x, (steps, streams), matrix) + bias
         if static:

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from recaffe.errors import DefinitionError
+from recaffe.formats.caffe.schema import Message
 from recaffe.graph import functions as fn
-from recaffe.graph.tensor import Tensor
-from recaffe.layers.base import Call, Layer, Tops, canonical_axis, register
+from recaffe.graph.ops import Shape
+from recaffe.graph.tensor import Tensor, replaced
+from recaffe.layers.base import Call, Context, HostLayer, Layer, Tops, canonical_axis, register
+
+# A search reads the bottom twice for each value that it finds. Beyond this many, sorting is faster.
+_MOST_SEARCHED = 8
 
 
 @register("Reduction")
@@ -53,20 +63,60 @@ class ArgMax(Layer):
 
     differentiable_bottoms = 0
 
-    def forward(self, call: Call) -> Tops:
-        settings, (x,) = self.definition.argmax_param, call.bottoms
-        along_axis, rank = settings.HasField("axis"), x.ndim
-        if not along_axis:
-            x = x.reshape((math.prod(x.shape[:1]), 1, math.prod(x.shape[1:])))
-        axis = canonical_axis(settings.axis, x.shape) if along_axis else 2
-        if not 1 <= settings.top_k <= x.shape[axis]:
+    def __new__(cls, definition: Message, context: Context) -> ArgMax:
+        sorts = definition.argmax_param.top_k > _MOST_SEARCHED
+        return super().__new__(SortingArgMax if sorts else cls)
+
+    def searched(self, shape: Shape) -> tuple[Shape, int]:
+        """The shape in which the bottom is searched, and along which axis."""
+        settings = self.definition.argmax_param
+        if settings.HasField("axis"):
+            axis = canonical_axis(settings.axis, shape)
+        else:
+            shape, axis = (math.prod(shape[:1]), 1, math.prod(shape[1:])), 2
+        if not 1 <= settings.top_k <= shape[axis]:
             raise DefinitionError(
-                f"top_k must be from 1 to {x.shape[axis]}, the number of values to choose from, "
+                f"top_k must be from 1 to {shape[axis]}, the number of values to choose from, "
                 f"not {settings.top_k}"
             )
-        indices = top_indices(x, axis, settings.top_k)
-        y = fn.concatenate(indices, axis)
+        return shape, axis
+
+    def indices(self, call: Call, x: Tensor, axis: int) -> Tensor:
+        return fn.concatenate(top_indices(x, axis, self.definition.argmax_param.top_k), axis)
+
+    def forward(self, call: Call) -> Tops:
+        settings, (bottom,) = self.definition.argmax_param, call.bottoms
+        shape, axis = self.searched(bottom.shape)
+        x = bottom.reshape(shape)
+        y = self.indices(call, x, axis)
         if settings.out_max_val:
-            values = fn.concatenate([value_at(x, axis, index) for index in indices], axis)
-            y = values if along_axis else fn.concatenate([y, values], 1)
-        return y.reshape(y.shape + (1,) * (rank - y.ndim))
+            values = fn.gather(x, {axis: y})
+            y = values if settings.HasField("axis") else fn.concatenate([y, values], 1)
+        return y.reshape(y.shape + (1,) * (bottom.ndim - y.ndim))
+
+
+class SortingArgMax(ArgMax, HostLayer):
+    """ArgMax with a large `top_k`, which the host finds by a partial sort."""
+
+    host_bottoms = (0,)
+
+    def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
+        shape, axis = self.searched(shapes[0])
+        return [(replaced(shape, axis, self.definition.argmax_param.top_k), "float32")]
+
+    def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
+        shape, axis = self.searched(bottoms[0].shape)
+        # NaN becomes infinity, and minus zero becomes zero.
+        values = np.fmin(np.moveaxis(bottoms[0].reshape(shape), axis, -1), np.float32(np.inf))
+        bits = np.add(values, 0, out=values).view(np.int32)
+        # Each key is an index below the value's bits, which are made to order as integers do.
+        halves = np.empty((*bits.shape, 2), "<i4")
+        halves[..., 0], halves[..., 1] = np.arange(shape[axis]), bits ^ (bits >> 31 & 0x7FFFFFFF)
+        keys, first = halves.view("<i8")[..., 0], shape[axis] - self.definition.argmax_param.top_k
+        if first:
+            keys.partition(first)
+        keys[..., first:].sort()
+        return [np.moveaxis(halves[..., first:, 0][..., ::-1], -1, axis).astype(np.float32, "C")]
+
+    def indices(self, call: Call, x: Tensor, axis: int) -> Tensor:
+        return call.hosted[0]

@@ -40,9 +40,16 @@ def pool_launch(
             for n in (size, stride, reach, ceil_div(reach, stride) if is_gradient else size)
         )
         here, j = walk.coordinate(axis + 2), f"j{axis}"
-        loop = f"{'UNROLL ' * is_small}for (index_t {j} = 0; {j} < {count}; {j}++) {{"
+        limit = kernel.index(inputs[0].shape[axis + 2])
+        quotient = f"{{}} / {s}" if is_small or not is_gradient else kernel.divisor(stride)
+        first = "0"
+        if is_gradient and not is_small:
+            # A large window may reach a pixel from far more places than the output has.
+            last = f"(index_t)({quotient.format(f'c{axis}')})"
+            first = f"({last} < {limit} ? 0 : {last} - {limit} + 1)"
+            count = f"{count} && {j} <= {last}"
+        loop = f"{'UNROLL ' * is_small}for (index_t {j} = {first}; {j} < {count}; {j}++) {{"
         if is_gradient:
-            quotient = f"{{}} / {s}" if is_small else kernel.divisor(stride)
             lines.append(f"const index_t c{axis} = {here} + {kernel.index(pad)};")
             loop += f" const index_t q{axis} = {quotient.format(f'c{axis}')} - {j};"
             loop += f" const index_t d{axis} = c{axis} - q{axis} * {s};"
@@ -52,7 +59,7 @@ def pool_launch(
             lines.append(f"const index_t c{axis} = {here} * {s} - {kernel.index(pad)};")
             loop += f" const index_t q{axis} = c{axis} + {j} * {dilation};"
         loops.append(loop)
-        inside.append(f"q{axis} < {kernel.index(inputs[0].shape[axis + 2])}")
+        inside.append(f"q{axis} < {limit}")
         number = f"({number} * {k} + {j})"
 
     # Loading from a safe place, rather than not at all, lets all of a window's loads overlap.

@@ -16,6 +16,7 @@ from recaffe.layers.detection.proposals import Proposal
 from recaffe.layers.detection.regions import PSROIPooling, ROIPooling
 from recaffe.layers.detection.yolo import YoloDetectionOutput, Yolov3DetectionOutput
 from recaffe.layers.indexing import Filter
+from recaffe.layers.reduction import SortingArgMax
 
 
 class HostRule(NamedTuple):
@@ -29,6 +30,15 @@ class HostRule(NamedTuple):
 
 def _filter(g: Builder, layer: Filter, bottoms: Values, shapes: Shapes) -> Values:
     return [g.NonZero(bottoms[-1].reshape(-1)).reshape(-1).cast(FLOAT)]
+
+
+def _top_indices(g: Builder, layer: SortingArgMax, bottoms: Values, shapes: Shapes) -> Values:
+    settings, axis = layer.definition.argmax_param, layer.searched(shapes[0])[1]
+    x = bottoms[0] if settings.HasField("axis") else bottoms[0].reshape(0, 1, -1)
+    # Backwards, since TopK gives a tie to the lowest index and Caffe to the highest.
+    backwards = g.Slice(x, [-1], [-(2**62)], [axis], [-1])
+    indices = g.node("TopK", 2, backwards, [settings.top_k], axis=axis)[1]
+    return [(x.size(axis) - 1 - indices).cast(FLOAT)]
 
 
 def _bin_edges(g: Builder, layer: PSROIPooling, bottoms: Values, shapes: Shapes) -> Values:
@@ -50,6 +60,7 @@ def _bin_edges(g: Builder, layer: PSROIPooling, bottoms: Values, shapes: Shapes)
 
 _RULES: dict[type[Layer], HostRule] = {
     Filter: HostRule(_filter, 0, "kept"),
+    SortingArgMax: HostRule(_top_indices),
     DetectionOutput: HostRule(detectors.ssd, 2, "detections"),
     FasterRcnnDetectionOutput: HostRule(detectors.faster_rcnn, 2, "detections"),
     YoloDetectionOutput: HostRule(detectors.yolo, 2, "detections"),

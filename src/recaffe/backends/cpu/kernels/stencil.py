@@ -78,6 +78,9 @@ def _launch(
         plan = Unrolled(tuple(spans), window.pad[-1] % period, group)
     else:
         plan, group = None, 1
+    is_clipped = plan is None and max(window.dilation) == 1
+    if is_clipped:
+        counts = [*map(min, counts, source.shape[2:])]
     lines, row_bytes = batch * math.prod(size[:-1]), round_up(channels, machine.lanes) * 4
     cycles = lines * size[-1] * (row_bytes // 64 + 1) * (math.prod(counts) + 4)
     pixels = round_up(max(_BUFFER_BYTES // row_bytes, 1), group)
@@ -100,6 +103,7 @@ def _launch(
         names = ("size", "limit", "slots", "kernel", "stride", "pad", "dilation")
         arguments |= {f"{name}{axis}": n for name, n in zip(names, numbers, strict=True)}
     arguments |= extra
-    settings = (kind, len(size), plan, transposed, source.dtype, other.dtype if other else None)
+    types = source.dtype, other.dtype if other else None
+    settings = (kind, len(size), plan, is_clipped, transposed, *types)
     call = Call(Kernel(window_kernel, settings), arguments)
     return Launch(call, arguments["tasks"], _NAMES.get(kind, "depthwise"), (pixels + 2) * row_bytes)

@@ -2,7 +2,8 @@
 
 Every output pixel gathers from a fixed number of slots. A slot that falls outside the image
 points at a row of neutral values, so the loop over channels has no branch. A small window is
-unrolled over a group of adjacent pixels, which share their loads.
+unrolled over a group of adjacent pixels, which share their loads. A large one, unless it is
+dilated, is clipped to the image instead.
 """
 
 from __future__ import annotations
@@ -153,11 +154,46 @@ class _Slots:
             )
 
 
+class _ClippedSlots(_Slots):
+    """Visits only the pixels that exist, so a window costs no more than the part that it sees."""
+
+    def lines(self, origin: _Slot, positions: Sequence[Value]) -> list[_Slot]:
+        self._ranges = [self._range(axis, position) for axis, position in enumerate(positions)]
+        return [origin]
+
+    def taps(self, lines: list[_Slot], positions: Sequence[Value]) -> Callable[[_Visit], None]:
+        k, ranges = self.k, [*self._ranges, self._range(len(positions) - 1, positions[-1])]
+
+        def walk_axis(slot: _Slot, axis: int, visit: _Visit) -> None:
+            if axis == len(ranges):
+                return visit(slot.tap, {0: slot})
+            first, last, origin = ranges[axis]
+            with k.loop(first, last) as index:
+                stride, kernel = k.argument(f"stride{axis}"), k.argument(f"kernel{axis}")
+                tap = origin - index * stride if self.transposed else index - origin
+                moved = self._at(slot, axis, index, slot.is_inside, slot.tap * kernel + tap)
+                walk_axis(moved, axis + 1, visit)
+
+        return lambda visit: walk_axis(lines[0], 0, visit)
+
+    def _range(self, axis: int, position: Value) -> tuple[Value, Value, Value]:
+        """The first pixel to read, the one after the last, and where taps are counted from."""
+        k, names = self.k, ("kernel", "stride", "pad", "limit")
+        kernel, stride, pad, limit = (k.argument(f"{name}{axis}") for name in names)
+        if self.transposed:
+            origin = position + pad
+            first = k.max(origin - kernel + stride, 0) // stride
+            return first, k.min(origin // stride + 1, limit), origin
+        origin = position * stride - pad
+        return k.max(origin, 0), k.min(origin + kernel, limit), origin
+
+
 def window_kernel(
     k: Builder,
     kind: Kind,
     rank: int,
     plan: Unrolled | None,
+    is_clipped: bool,
     transposed: bool,
     source_type: str,
     other_type: str | None,
@@ -165,7 +201,8 @@ def window_kernel(
     task, neutral = k.parameters(2)
     last, row_bytes, group = rank - 1, k.argument("row_bytes"), plan.group if plan else 1
     source, other = Access(source_type), Access(other_type or "float32")
-    buffer, slots = neutral + row_bytes, _Slots(k, plan, transposed, neutral)
+    buffer = neutral + row_bytes
+    slots = (_ClippedSlots if is_clipped else _Slots)(k, plan, transposed, neutral)
     start, writes_taps = k.floats(_LOWEST if kind == "max" else 0), kind == "max" and other_type
     filler = from_float(k.floats(-math.inf if kind == "max" else 0), source_type)
     with k.loop(0, k.argument("channels"), k.lanes) as at:

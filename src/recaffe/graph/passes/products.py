@@ -1,0 +1,90 @@
+"""Write as plain matrix products the convolutions that sliding-window kernels would do badly."""
+
+from __future__ import annotations
+
+import math
+
+from recaffe.graph import functions as fn
+from recaffe.graph import ops
+from recaffe.graph.ops import Shape, Window
+from recaffe.graph.passes.prune import prune, rewrite
+from recaffe.graph.patches import fold, unfold
+from recaffe.graph.tensor import Function, Node, Tensor
+
+_CONVOLUTIONS = (ops.Convolution, ops.ConvolutionDataGradient, ops.ConvolutionWeightGradient)
+# A data gradient is a convolution for each phase of the stride.
+_MOST_PHASES = 63
+# A window kernel may read, or multiply, this many times what it needs to.
+_MOST_WASTE = 8
+
+
+def as_products(function: Function) -> Function:
+    if not any(map(_suits_a_product, function.nodes)):
+        return function
+    return prune(rewrite(function, lambda n: _product(n) if _suits_a_product(n) else None))
+
+
+def _suits_a_product(node: Node) -> bool:
+    op, values = node.op, (*node.inputs, *node.outputs)
+    if not isinstance(op, _CONVOLUTIONS) or not all(value.size for value in values):
+        return False
+    taps, phases = math.prod(op.window.kernel), math.prod(op.window.stride)
+    if not isinstance(op, ops.ConvolutionDataGradient):
+        # Most pixels are never seen.
+        return op.groups == 1 and phases > _MOST_WASTE * taps
+    y, x = node.inputs[0].shape, node.outputs[0].shape
+    if op.groups > 1:
+        return phases > _MOST_PHASES and not op.groups == x[1] == y[1]
+    sees_mostly_padding = math.prod(x[2:]) > _MOST_WASTE * phases * math.prod(y[2:])
+    fills_no_vector = x[1] <= 2 and x[1] * taps <= y[1]
+    return (
+        phases > _MOST_PHASES
+        or fills_no_vector
+        or (sees_mostly_padding and max(op.window.dilation) == 1)
+    )
+
+
+def _product(node: Node) -> Tensor:
+    op, (first, second), (output,) = node.op, node.inputs, node.outputs
+    if isinstance(op, ops.ConvolutionDataGradient):
+        width = first.shape[1] // op.groups
+        starts = range(0, first.shape[1], width)
+        groups = [
+            (first.slice(1, at, at + width), second.slice(0, at, at + width)) for at in starts
+        ]
+        return fn.concatenate([_spread(*each, op.window, output.shape[2:]) for each in groups], 1)
+    if isinstance(op, ops.Convolution):
+        rows = _seen_by_pixel(first, op.window, output.shape[2:])
+        return _by_channel(rows @ second.reshape((second.shape[0], -1)).transpose(), output.shape)
+    assert isinstance(op, ops.ConvolutionWeightGradient)
+    rows = _seen_by_pixel(first, op.window, second.shape[2:])
+    return (_by_pixel(second).transpose() @ rows).reshape(output.shape)
+
+
+def _spread(y: Tensor, weights: Tensor, window: Window, spatial: Shape) -> Tensor:
+    """Each pixel's share of every tap, summed where the taps lie."""
+    (batch, outputs, *size), taps = y.shape, weights.shape[1:]
+    matrix, rank = weights.reshape((outputs, -1)), len(size)
+    # The longer of a row of pixels and a row of taps goes innermost.
+    if size[-1] > window.kernel[-1]:
+        patches = (matrix.transpose() @ _by_pixel(y).transpose()).reshape((*taps, batch, *size))
+        order = (rank + 1, *range(rank + 1), *range(rank + 2, patches.ndim))
+    else:
+        patches = (_by_pixel(y) @ matrix).reshape((batch, *size, *taps))
+        order = (0, *range(rank + 1, patches.ndim), *range(1, rank + 1))
+    return fold(patches.permute(order), window, spatial)
+
+
+def _seen_by_pixel(x: Tensor, window: Window, size: Shape) -> Tensor:
+    seen, first = unfold(x, window, size), 2 + len(size)
+    order = (0, *range(first, seen.ndim), *range(1, first))
+    return seen.permute(order).reshape((x.shape[0] * math.prod(size), -1))
+
+
+def _by_pixel(x: Tensor) -> Tensor:
+    return x.permute((0, *range(2, x.ndim), 1)).reshape((-1, x.shape[1]))
+
+
+def _by_channel(rows: Tensor, shape: Shape) -> Tensor:
+    last = len(shape) - 1
+    return rows.reshape((shape[0], *shape[2:], shape[1])).permute((0, last, *range(1, last)))

@@ -1,0 +1,97 @@
+"""What each position of a window sees, and the sum back: im2col and col2im, written as views.
+
+Both go an axis at a time. An axis is cut into rows one stride long, so that a window's taps are a
+few whole rows. Where there are fewer windows than that, each window is a part instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from recaffe.graph import functions as fn
+from recaffe.graph.ops import Shape, Window
+from recaffe.graph.tensor import Tensor, replaced
+
+# Up to this many parts, the same graph serves every input size.
+_FEW_PARTS = 8
+
+
+def unfold(x: Tensor, window: Window, size: Shape) -> Tensor:
+    """(N, C, *in) to (N, C, *kernel, *size), with zeros outside x."""
+    seen, rank = x, len(size)
+    for axis, settings in enumerate(zip(size, *window, strict=True)):
+        seen = _unfold_axis(seen, 2 + 2 * axis, *settings)
+    seen = seen.permute((0, 1, *range(3, 2 + 2 * rank, 2), *range(2, 2 + 2 * rank, 2)))
+    return fn.with_gradient(seen, [x], lambda g: [fold(g, window, x.shape[2:])])
+
+
+def fold(patches: Tensor, window: Window, spatial: Shape) -> Tensor:
+    """The transpose of `unfold`: each pixel gets the sum of the taps that see it."""
+    rank = len(spatial)
+    x = patches.permute((0, 1, *(a for tap in range(2, 2 + rank) for a in (tap + rank, tap))))
+    for axis, (n, _, stride, pad, dilation) in enumerate(zip(spatial, *window, strict=True)):
+        x = _part(_fold_axis(x, 2 + axis, stride, dilation), 2 + axis, pad, n)
+    return x
+
+
+def _unfold_axis(
+    x: Tensor, axis: int, count: int, kernel: int, stride: int, pad: int, dilation: int
+) -> Tensor:
+    """The axis becomes two: the windows, and their taps."""
+    reach = kernel * dilation
+    rows = -(-reach // stride)
+    x = _part(x, axis, -pad, (count + rows - 1) * stride)
+    if _goes_by_window(count, rows):
+        parts = [_split(_part(x, axis, at * stride, reach), axis, 1) for at in range(count)]
+        seen = fn.concatenate(parts, axis)
+    else:
+        # Splitting off an outer axis of 1, rather than an inner one, keeps the pixels adjacent.
+        x = _swapped(_split(x, axis, 1), axis) if stride == 1 else _split(x, axis, count + rows - 1)
+        widths = [min(stride, reach - row * stride) for row in range(rows)]
+        parts = [x.slice(axis, r, r + count).slice(axis + 1, 0, w) for r, w in enumerate(widths)]
+        seen = fn.concatenate(parts, axis + 1)
+    if dilation == 1:
+        return seen
+    return _merged(_split(seen, axis + 1, kernel).slice(axis + 2, 0, 1), axis + 1)
+
+
+def _fold_axis(x: Tensor, axis: int, stride: int, dilation: int) -> Tensor:
+    """The windows at `axis` and their taps after it become one axis, padding included."""
+    if dilation > 1:
+        x = _merged(_part(_split(x, axis + 1, x.shape[axis + 1]), axis + 2, 0, dilation), axis + 1)
+    count, reach = x.shape[axis : axis + 2]
+    rows = -(-reach // stride)
+    if _goes_by_window(count, rows):
+        length = (count - 1) * stride + reach
+        parts = [
+            _part(x.slice(axis, a, a + 1), axis + 1, -a * stride, length) for a in range(count)
+        ]
+    else:
+        chunks = (_part(x, axis + 1, row * stride, stride) for row in range(rows))
+        parts = [_part(chunk, axis, -row, count + rows - 1) for row, chunk in enumerate(chunks)]
+    return _merged(functools.reduce(operator.add, parts), axis)
+
+
+def _goes_by_window(count: int, rows: int) -> bool:
+    return rows > max(count, _FEW_PARTS)
+
+
+def _part(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    """`length` elements from `start` on, with zeros for those that x lacks."""
+    first = min(max(start, 0), x.shape[axis])
+    inside = x.slice(axis, first, max(min(start + length, x.shape[axis]), first))
+    before = replaced((0,) * x.ndim, axis, min(max(-start, 0), length))
+    return fn.pad(inside, before, replaced(x.shape, axis, length))
+
+
+def _split(x: Tensor, axis: int, outer: int) -> Tensor:
+    return x.reshape((*x.shape[:axis], outer, x.shape[axis] // outer, *x.shape[axis + 1 :]))
+
+
+def _merged(x: Tensor, axis: int) -> Tensor:
+    return x.reshape((*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
+
+
+def _swapped(x: Tensor, axis: int) -> Tensor:
+    return x.permute((*range(axis), axis + 1, axis, *range(axis + 2, x.ndim)))
