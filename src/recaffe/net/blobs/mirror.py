@@ -44,13 +44,13 @@ class HostMirror:
         if size > self.buffer.size or self.buffer.dtype != dtype:
             self.replace(np.zeros(size, dtype))
 
-    def lend(self) -> NDArray[Any]:
-        """A watched view of the whole buffer."""
+    def lend(self, for_ever: bool = False) -> NDArray[Any]:
+        """A watched view of the whole buffer. One lent `for_ever` never counts as dropped."""
         loan = self.loan()
         if loan is None:
             self._interface = self._interface or self.buffer.__array_interface__
             loan = _Loan(self.buffer, self._interface)
-            self.loan = weakref.ref(loan)
+            self.loan = (lambda: loan) if for_ever else weakref.ref(loan)
         return np.asarray(loan)
 
     def is_as_in_snapshot(self, size: int) -> bool:

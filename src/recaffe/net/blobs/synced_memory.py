@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.backends.base import Backend
+from recaffe.backends.host import HostBackend
 from recaffe.graph.ops import Shape
 from recaffe.graph.views import View
 from recaffe.net.blobs.mirror import HostMirror
@@ -48,6 +49,8 @@ class SyncedMemory:
         self.version = 0
         # For a weight: one for each net that uses it.
         self.stamps = [stamp] if stamp else []
+        # Whether a script may go on writing through a bare address, once its view has gone.
+        self.is_fed = False
         self._head: Head = "device"
         self._mirror = HostMirror()
         # The device's copy, which a program may own, and the storage that is this one's alone.
@@ -77,7 +80,9 @@ class SyncedMemory:
             self._expect_shared_writes()
         flat = self._fetch(shape)
         self._watch()
-        return self._mirror.lend()[: flat.size].reshape(shape)
+        # As in Caffe, a GPU does not see such writes.
+        for_ever = self.is_fed and isinstance(self.backend, HostBackend)
+        return self._mirror.lend(for_ever)[: flat.size].reshape(shape)
 
     def export(self, shape: Shape, request: dict[str, Any]) -> Any:
         """As `lend`, but a DLPack capsule, and of the device's memory where that is possible."""
@@ -254,7 +259,7 @@ class SyncedMemory:
         resized = shape != self.shape and size != math.prod(self.shape)
         if self._produce is not None:
             produce, self._produce = self._produce, None
-            if not resized:
+            if size <= math.prod(self.shape):
                 produce(self)
         if self._head == "device":
             source = self._device

@@ -319,8 +319,15 @@ class Runner:
         whole = next(
             s for s in self._cut(0, len(self._layers) - 1) if segment.layers[0] in s.layers
         )
-        replaced = {b for wired in segment.layers for b in wired.bottoms if b in wired.tops}
+        written = {
+            top.data_memory
+            for wired in whole.layers
+            if wired.index >= first
+            for top in wired.written_tops
+        }
+        replaced = written & {blob.data_memory for blob in segment.inputs}
         for earlier in reversed(whole.layers):
-            if earlier.index < first and not replaced.isdisjoint(earlier.written_tops):
+            tops = (top.data_memory for top in earlier.written_tops)
+            if earlier.index < first and not replaced.isdisjoint(tops):
                 first = earlier.index
         return first

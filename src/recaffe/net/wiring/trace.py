@@ -64,6 +64,8 @@ class Trace:
         # Whether a memory held nothing, wherever the graph depends on that.
         self.assumed_zero: dict[SyncedMemory, bool] = {}
         self.data: dict[Blob, Tensor] = {}
+        # The blob through which a layer in place last changed a memory that others may share.
+        self._edited_through: dict[SyncedMemory, Blob] = {}
         # None is a gradient of zero.
         self.diffs: dict[Blob, Tensor | None] = {}
         self.weight_gradients: dict[SyncedMemory, Tensor] = {}
@@ -89,6 +91,9 @@ class Trace:
         )
 
     def value(self, blob: Blob) -> Tensor:
+        edited = self._edited_through.get(blob.data_memory, blob)
+        if edited is not blob:
+            return self.data[edited].reshape(self.data.get(blob, blob).shape)
         return self.data[blob] if blob in self.data else self.read(blob.data_memory, blob.shape)
 
     def diff(self, blob: Blob, shape: Shape) -> Tensor | None:
@@ -117,7 +122,7 @@ class Trace:
         graph.origins = (Origin(wired.name, "forward"),)
         start = len(graph.nodes)
         # Each use gets a value of its own, and so a gradient of its own.
-        bottoms = [fn.identity(self.value(blob)) for blob in wired.bottoms]
+        bottoms = [*map(fn.identity, [self.value(blob) for blob in wired.bottoms])]
         weights = [fn.identity(self.current(w.data_memory, w.shape)) for w in wired.weights]
         self.weights.update(weight.data_memory for weight in wired.weights)
         for blob, bottom in zip(wired.bottoms, bottoms, strict=True):
@@ -136,6 +141,8 @@ class Trace:
                 self.data[blob] = top
                 if not wired.aliases_bottom:
                     self.written[blob.data_memory] = top
+                if blob in wired.bottoms:
+                    self._edited_through[blob.data_memory] = blob
         # Views that merely fetch a bottom differ between ranges, and must not shift the others.
         first = bottoms[0] if bottoms else None
         nodes = graph.nodes[start:]
@@ -146,6 +153,9 @@ class Trace:
         """Overwrite the bottoms' diffs, and add to `weight_gradients`."""
         if not wired.needs_backward:
             return
+        shared = [t for t in wired.tops if wired.aliases_bottom and t not in self.diffs]
+        if shared and shared[0].diff_memory is wired.bottoms[0].diff_memory:
+            return  # The bottom's diff is already there.
         self.graph.origins = (Origin(wired.name, "backward"),)
         traced = self.layers[wired]
         seeds = []
@@ -197,11 +207,10 @@ class Trace:
     def needed_by_backward(self) -> tuple[set[SyncedMemory], dict[tuple[WiredLayer, int], Tensor]]:
         """What to keep of this forward for a later backward: blobs' data, and nameless values."""
         places: dict[Tensor, tuple[WiredLayer, int]] = {}
-        producers: dict[Tensor, Node] = {}
+        producers = {value: node for node in self.graph.nodes for value in node.outputs}
         with self.graph.recording(()) as backward_nodes:
             for wired, traced in self.layers.items():
                 places.update({value: (wired, i) for i, value in enumerate(traced.values)})
-                producers.update({v: node for node in traced.nodes for v in node.outputs})
                 if wired.needs_backward:
                     tops = [top for top in traced.tops if top is not None]
                     self._differentiate(wired, [(t, self.graph.input(t.shape)) for t in tops])
