@@ -11,7 +11,7 @@ from recaffe.data import datum
 from recaffe.formats.databases import open_database
 from recaffe.workflows.databases import imageset
 from tests.support.commands import command_line, run
-from tests.support.datasets import BACKENDS, needs_leveldb, noise, picture, planes, read_database
+from tests.support.datasets import BACKENDS, noise, picture, planes, read_database
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and resource limits")
 
@@ -39,7 +39,7 @@ def convert(*flags, root="in/", database="db", status=0):
     ("flags", "tolerance"),
     [
         ("", 0),
-        pytest.param("--backend=leveldb", 0, marks=needs_leveldb),
+        ("--backend=leveldb", 0),
         ("--gray", 1),
         ("--resize_height=40 --resize_width=19", 1),
         ("--encoded", 0),

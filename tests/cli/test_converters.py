@@ -13,7 +13,6 @@ from tests.support.commands import run
 from tests.support.datasets import (
     BACKENDS,
     idx_bytes,
-    needs_leveldb,
     noise,
     read_database,
     write_database,
@@ -48,7 +47,6 @@ def test_a_truncated_idx_file_leaves_no_database(folder):
     assert sorted(os.listdir()) == ["images", "labels"]
 
 
-@needs_leveldb
 def test_siamese_pairs(oracle):
     oracle.tool("convert_mnist_siamese_data", "images", "labels", "real")
     run("convert_mnist_siamese_data", "images", "labels", "db", "--seed=1")
@@ -64,7 +62,6 @@ def test_siamese_pairs(oracle):
     )
 
 
-@needs_leveldb
 def test_cifar_records_are_caffes(oracle, folder):
     random = np.random.default_rng(0)
     for name in CIFAR_FILES:

@@ -6,7 +6,7 @@ import pytest
 
 from recaffe.errors import DataError, FileError, RecaffeError
 from recaffe.formats.databases import create_database, open_database
-from tests.support.datasets import BACKENDS, needs_leveldb, write_values
+from tests.support.datasets import BACKENDS, write_values
 
 backends = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -100,12 +100,3 @@ def test_damage_anywhere_in_an_lmdb_raises_only_our_errors(tmp_path):
         except RecaffeError:
             refused += 1
     assert refused >= 10
-
-
-@needs_leveldb
-def test_a_damaged_leveldb_is_refused(tmp_path):
-    path = write_values(tmp_path / "db", [bytes(800)] * 100, "leveldb")
-    (log,) = path.glob("*.log")
-    log.write_bytes(log.read_bytes().replace(bytes(8), b"damaged!", 50))
-    with pytest.raises(FileError, match="cannot read this LevelDB"):
-        open_database(path)

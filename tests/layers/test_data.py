@@ -15,7 +15,6 @@ from recaffe.net.net import Net
 from recaffe.vision.decode import encode
 from recaffe.vision.resize import resize
 from tests.support.datasets import (
-    needs_leveldb,
     noise,
     picture,
     write_database,
@@ -78,7 +77,6 @@ def test_data_transforms(oracle, device, transform):
     compare(oracle, build("Data", f"{LMDB} transform_param {{ {transform} }}"))
 
 
-@needs_leveldb
 def test_leveldb_of_floats_without_labels(oracle, device):
     write_database("db", IMAGES / np.float32(7), backend="leveldb")
     settings = 'data_param { source: "db" batch_size: 7 } transform_param { crop_size: 8 }'

@@ -1,18 +1,15 @@
 """Small images, databases and IDX files for tests."""
 
 import struct
-from importlib.util import find_spec
 
 import numpy as np
-import pytest
 from PIL import Image
 
 from recaffe.data import datum
 from recaffe.formats.databases import create_database, open_database
 from recaffe.vision.decode import Decoder
 
-needs_leveldb = pytest.mark.skipif(not find_spec("plyvel"), reason="plyvel is not installed")
-BACKENDS = ["lmdb", pytest.param("leveldb", marks=needs_leveldb)]
+BACKENDS = ["lmdb", "leveldb"]
 
 
 def noise(*shape, seed=0):

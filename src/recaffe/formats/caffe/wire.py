@@ -95,10 +95,11 @@ class Reader:
 
 def sized(number: int, chunks: Chunks) -> Chunks:
     """`chunks` as the contents of field `number`, without copying them."""
-    return [_varint(number * 8 + SIZED) + _varint(sum(map(len, chunks))), *chunks]
+    return [varint(number * 8 + SIZED) + varint(sum(map(len, chunks))), *chunks]
 
 
-def _varint(value: int) -> bytes:
+def varint(value: int) -> bytes:
+    """Seven bits a byte, lowest first. All bytes but the last have their top bit set."""
     encoded = bytearray()
     while value >= 0x80:
         encoded.append(value & 0x7F | 0x80)

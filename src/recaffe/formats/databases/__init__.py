@@ -2,7 +2,7 @@
 
 from recaffe.errors import DataError, FileError
 from recaffe.formats.databases.base import Database, Values
-from recaffe.formats.databases.leveldb_reader import LevelDbReader
+from recaffe.formats.databases.leveldb.reader import LevelDbReader
 from recaffe.formats.databases.lmdb_reader import LmdbReader
 from recaffe.formats.databases.writers import (
     BACKENDS,

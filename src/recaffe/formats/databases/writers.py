@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from recaffe.errors import FileError, UsageError
 from recaffe.formats.atomic import atomic_directory
-from recaffe.formats.databases.leveldb_reader import import_plyvel
+from recaffe.formats.databases.leveldb.writer import LevelDbWriter
 from recaffe.formats.files import PathLike
 
 BACKENDS = ("lmdb", "leveldb")
@@ -65,9 +66,9 @@ def create_database(
     if backend not in BACKENDS:
         raise UsageError(f"Unknown database backend {backend!r}: use lmdb or leveldb.")
     check_destination(path, overwrite)
-    store = _lmdb_store if backend == "lmdb" else _leveldb_store
+    store = partial(_lmdb_store, name=Path(path)) if backend == "lmdb" else _leveldb_store
     replace = overwrite or not detect_backend(Path(path))
-    with atomic_directory(path, replace) as folder, store(folder, Path(path)) as commit:
+    with atomic_directory(path, replace) as folder, store(folder) as commit:
         writer = Writer(commit)
         yield writer
         writer.flush()
@@ -94,27 +95,14 @@ def _lmdb_store(folder: Path, name: Path) -> Iterator[_Commit]:
         with lmdb.open(os.fspath(folder), map_size=16 << 20, sync=False) as environment:
             yield commit
     except lmdb.Error as error:
-        raise _cannot_write(name, str(error)) from None
+        raise FileError(
+            f"{name}: cannot write the database ({error}). Check that the disk has room; "
+            "earlier files are untouched."
+        ) from None
 
 
 @contextmanager
-def _leveldb_store(folder: Path, name: Path) -> Iterator[_Commit]:
-    plyvel = import_plyvel(name)
-
-    def commit(records: _Records) -> None:
-        with database.write_batch() as batch:
-            for key, value in records:
-                batch.put(key, value)
-
-    try:
-        with closing(plyvel.DB(os.fspath(folder), create_if_missing=True)) as database:
-            yield commit
-    except plyvel.Error as error:
-        raise _cannot_write(name, os.fsdecode(error.args[0])) from None
-
-
-def _cannot_write(name: Path, cause: str) -> FileError:
-    return FileError(
-        f"{name}: cannot write the database ({cause}). Check that the disk has room; "
-        "earlier files are untouched."
-    )
+def _leveldb_store(folder: Path) -> Iterator[_Commit]:
+    writer = LevelDbWriter(folder)
+    yield writer.add_table
+    writer.finish()
