@@ -6,6 +6,8 @@ import ctypes
 import sys
 from pathlib import Path
 
+from recaffe.system import sysctl
+
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _LINUX_BITS = {"dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13), "bf16": (_AT_HWCAP2, 14)}
 _MACOS_NAMES = {"dotprod": b"FEAT_DotProd", "i8mm": b"FEAT_I8MM", "bf16": b"FEAT_BF16"}
@@ -19,7 +21,7 @@ def arm_features() -> list[str]:
         is_present = ctypes.windll.kernel32.IsProcessorFeaturePresent
         return ["dotprod"] if is_present(_PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) else []
     if sys.platform == "darwin":
-        return [name for name, key in _MACOS_NAMES.items() if _sysctl(b"hw.optional.arm." + key)]
+        return [name for name, key in _MACOS_NAMES.items() if sysctl(b"hw.optional.arm." + key)]
     if sys.platform != "linux":
         return []
     getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
@@ -29,15 +31,7 @@ def arm_features() -> list[str]:
 def second_level_bytes() -> int:
     """The size of a core's second-level cache, or 0 where that is not known."""
     if sys.platform == "darwin":
-        return _sysctl(b"hw.l2cachesize")
+        return sysctl(b"hw.l2cachesize")
     if not _LINUX_CACHE_SIZE.is_file():
         return 0
     return int(_LINUX_CACHE_SIZE.read_text().strip().removesuffix("K")) << 10
-
-
-def _sysctl(name: bytes) -> int:
-    """One of macOS's numbers, or 0 if it has none of this name."""
-    value, length = ctypes.c_uint64(0), ctypes.c_size_t(8)
-    arguments = ctypes.byref(value), ctypes.byref(length), None, ctypes.c_size_t(0)
-    ctypes.CDLL(None).sysctlbyname(name, *arguments)
-    return value.value

@@ -15,6 +15,7 @@ from typing import Any
 
 from recaffe import backends, glog
 from recaffe.backends.base import Options
+from recaffe.cores import usable_processors
 from recaffe.errors import RecaffeError, UsageError
 from recaffe.formats.caffe.prototxt import read_solver
 from recaffe.formats.caffe.schema import Message
@@ -105,7 +106,7 @@ def _run_gpu_rank(job: TrainingJob, count: int, team_id: Any, rank: int) -> None
     leave = functools.partial(os._exit, 1)
     with job.rank_logging(not rank), _ending_on_failure(rank, leave):
         _take_place(rank, count)
-        cores.claim(cores.share([cores.allowed()] * count, rank))
+        cores.claim(cores.share([usable_processors()] * count, rank), count)
         solver = _new_solver(job, rank)
         _train(solver, job, nccl.NcclTeam(solver.net.backend, team_id, rank, count))
 
@@ -171,6 +172,7 @@ def _train(solver: Solver, job: TrainingJob, team: Team | None = None) -> None:
         "SIGINT": signals.EFFECTS[job.sigint_effect],
         "SIGHUP": signals.EFFECTS[job.sighup_effect],
         "SIGTERM": signals.SNAPSHOT | signals.STOP,
+        "SIGBREAK": signals.SNAPSHOT | signals.STOP,  # Windows, where SIGTERM cannot be caught.
     }
     with signals.handling(effects, solver.request):
         if team:

@@ -3,16 +3,9 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
-
-def allowed() -> list[int]:
-    """The processors that this process may use, with each core's hardware threads together."""
-    if not hasattr(os, "sched_getaffinity"):
-        return list(range(os.cpu_count() or 1))
-    return sorted(os.sched_getaffinity(0), key=lambda cpu: (_first_sibling(cpu), cpu))
+from recaffe.cores import within_quota
 
 
 def share(masks: Sequence[list[int]], index: int) -> list[int]:
@@ -28,18 +21,13 @@ def share(masks: Sequence[list[int]], index: int) -> list[int]:
     return mask[start : start + each]
 
 
-def claim(processors: Sequence[int]) -> None:
-    """Keep to these, unless RECAFFE_THREADS has decided. Call it before opening a back end."""
+def claim(processors: Sequence[int], ranks: int) -> None:
+    """Keep to these, and to one rank's part of a quota, unless RECAFFE_THREADS has decided.
+
+    Call it before opening a back end.
+    """
     if os.environ.get("RECAFFE_THREADS"):
         return
-    os.environ["RECAFFE_THREADS"] = str(len(processors))
+    os.environ["RECAFFE_THREADS"] = str(within_quota(len(processors), ranks))
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, processors)
-
-
-def _first_sibling(cpu: int) -> int:
-    try:
-        text = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
-    except OSError:
-        return cpu
-    return min(map(int, re.findall(r"\d+", text)), default=cpu)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from recaffe.backends.base import Backend
 from recaffe.backends.host import HostBackend, as_array
+from recaffe.cores import usable_processors
 from recaffe.errors import UsageError
 from recaffe.graph.views import View
 from recaffe.solver.parallel import cores
@@ -61,7 +62,8 @@ class MpiTeam(Team):
             )
         machine = world.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
         self.local_rank: int = machine.rank
-        cores.claim(cores.share(machine.allgather(cores.allowed()), machine.rank))
+        masks = machine.allgather(usable_processors())
+        cores.claim(cores.share(masks, machine.rank), machine.size)
         machine.Free()
         # Most MPI libraries move data only inside their calls, so overlap takes a thread.
         threaded = mpi.Query_thread() >= mpi.THREAD_SERIALIZED

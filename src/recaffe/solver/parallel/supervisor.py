@@ -29,7 +29,8 @@ def supervise(work: Callable[[int], None], count: int) -> int:
             with suppress(ProcessLookupError):
                 os.kill(processes[0].pid, number)
 
-    numbers = {name: getattr(signal, name, 0) for name in ("SIGINT", "SIGHUP", "SIGTERM")}
+    names = "SIGINT", "SIGHUP", "SIGTERM", "SIGBREAK"
+    numbers = {name: getattr(signal, name, 0) for name in names}
     try:
         for process in processes:
             process.start()
