@@ -62,6 +62,8 @@ def passes(definition: str = "", classes: tuple[int, ...] = (), backward: bool =
         if backward:
             net.clear_param_diffs()
             net._backward(last, 0)
+        elif hasattr(net, "device"):
+            net._net.backend.synchronize()
         if not is_first:
             return 0
         is_first = False

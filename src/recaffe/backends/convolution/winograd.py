@@ -8,11 +8,14 @@ from the points at which the polynomials are evaluated.
 from __future__ import annotations
 
 import functools
+import os
 from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import polynomial
 from numpy.typing import ArrayLike
+
+from recaffe.errors import UsageError
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -39,6 +42,14 @@ class Matrices(NamedTuple):
     input: Matrix
     weights: Matrix
     output: Matrix
+
+
+def is_allowed() -> bool:
+    """False under RECAFFE_CONVOLUTION=direct, which trades speed for Caffe's own rounding error."""
+    choice = os.environ.get("RECAFFE_CONVOLUTION") or "fastest"
+    if choice not in ("direct", "fastest"):
+        raise UsageError(f"RECAFFE_CONVOLUTION is {choice!r}. Choose direct or fastest.")
+    return choice == "fastest"
 
 
 @functools.cache

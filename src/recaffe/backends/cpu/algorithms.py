@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from recaffe.backends.convolution import winograd
 from recaffe.backends.convolution.problem import ConvolutionProblem
 from recaffe.backends.cpu.kernels.launch import Machine, ceil_div
 from recaffe.backends.cpu.kernels.transforms import SIDES
@@ -59,7 +60,7 @@ def _winograd_sizes(machine: Machine, problem: ConvolutionProblem) -> list[int]:
         return []
     if problem.groups > 1 and (channels % machine.lanes or columns % machine.lanes):
         return []
-    if channels < 8 or "int8" in problem.dtype:
+    if channels < 8 or "int8" in problem.dtype or not winograd.is_allowed():
         return []
     return [side - kernel[-1] + 1 for side in SIDES if side > kernel[-1]]
 

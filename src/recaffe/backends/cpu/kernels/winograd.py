@@ -145,7 +145,11 @@ def convolution_launches(
     ]
     arguments = product_arguments(multiply, [row * a_row for row in range(rows)], runs, batches)
     arguments |= {"b": weights, "accumulate": 0}
-    spread, collect = tiling.spread(x, a), tiling.collect(c, epilogue)
+    # Only a gradient can tell noise from zero, and weights that train are no input: each run
+    # transforms them anew.
+    has_relu = any(each.name == "relu" for each in epilogue.expression.instructions)
+    keeps_zeros = has_relu and weights.memory.input is None
+    spread, collect = tiling.spread(x, a), tiling.collect(c, epilogue, x if keeps_zeros else None)
     a_bytes, c_bytes = tiling.planes * a.plane, tiling.planes * c.plane
     if is_fused:
         arguments |= {

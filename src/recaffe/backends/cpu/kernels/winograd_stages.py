@@ -19,6 +19,7 @@ from recaffe.backends.cpu.kernels.tile import (
     RUN_BYTES,
 )
 from recaffe.backends.cpu.kernels.transforms import Transform, spare_bytes, transform_kernel
+from recaffe.backends.cpu.kernels.winograd_zeros import zeros_kernel
 from recaffe.codegen.builder import Builder, Operand, Value
 from recaffe.codegen.jit import Kernel
 from recaffe.graph.ops import Shape, Window
@@ -41,6 +42,14 @@ def private_bytes(machine: Machine) -> int:
 
 def _volume(shape: Shape, filler: int) -> Shape:
     return (filler,) * (3 - len(shape)) + shape
+
+
+def _image_arguments(x: View) -> dict[str, Any]:
+    arguments = {"x": x, "image_step": x.strides[0] * x.item_size}
+    axes = zip(_volume(x.shape[2:], 1), _volume(x.strides[2:], 0), strict=True)
+    for axis, (limit, step) in enumerate(axes):
+        arguments |= {f"limit{axis}": limit, f"step{axis}": step * x.item_size}
+    return arguments
 
 
 def transform_call(transform: Transform, listed: str | None, **steps: int) -> Call:
@@ -72,31 +81,31 @@ class Tiling:
         transform = Transform(
             "output" if is_gradient else "input", self.outputs, self.taps, is_gradient
         )
-        steps = [step * x.item_size for step in _volume(x.strides[2:], 0)]
         vector_bytes = planes.panel or self.machine.lanes * 4
-        arguments = self._arguments() | {
+        arguments = self._arguments() | _image_arguments(x)
+        arguments |= {
             "transform": transform_call(
                 transform,
                 x.dtype,
-                source_ahead=steps[2] * self.outputs,
+                source_ahead=arguments["step2"] * self.outputs,
                 target_step=planes.plane,
                 line_bytes=planes.line,
                 panel_bytes=planes.panel,
             ),
-            "x": x,
-            "image_step": x.strides[0] * x.item_size,
             "vectors": vectors,
             "layers": 1 if is_gradient else self.layers,
             "layer_bytes": vectors * vector_bytes,
             "tile_bytes": planes.tile,
         }
-        for axis, limit in enumerate(_volume(x.shape[2:], 1)):
-            pad = 0 if is_gradient else self.pad[axis]
-            arguments |= {f"limit{axis}": limit, f"pad{axis}": pad, f"step{axis}": steps[axis]}
+        for axis, (pad, size) in enumerate(zip(self.pad, self.size, strict=True)):
+            # Beyond the last pixel that an output needs, that pixel is repeated: a step down to
+            # zero would bring its rounding into the tile. A gradient must be zero there.
+            last = size + self.outputs if is_gradient else size + self.taps - 2 - pad
+            arguments |= {f"pad{axis}": 0 if is_gradient else pad, f"last{axis}": last}
         return Call(Kernel(spread_kernel, (len(transform.matrix()[0]),)), arguments)
 
-    def collect(self, planes: Planes, epilogue: Epilogue) -> Call:
-        """From planes to the output."""
+    def collect(self, planes: Planes, epilogue: Epilogue, x: View | None = None) -> Call:
+        """From planes to the output. Given the input, windows of zeros give exactly zero."""
         channels = epilogue.shape[1]
         row_bytes = round_up(channels, self.machine.lanes) * 4
         transform = Transform("output", self.outputs, self.taps)
@@ -110,7 +119,12 @@ class Tiling:
             "height": self.size[1],
             "width": self.size[2],
         }
-        return Call(Kernel(collect_kernel), arguments)
+        if x is not None:
+            window = {"taps": self.taps, "layers": self.layers, "outputs": self.outputs}
+            zeros = _image_arguments(x) | window | {"channels": x.shape[1], "row_bytes": row_bytes}
+            arguments["zeros"] = Call(Kernel(zeros_kernel, (x.dtype,)), zeros)
+            arguments |= {f"pad{axis}": pad for axis, pad in enumerate(self.pad)}
+        return Call(Kernel(collect_kernel, (x is not None,)), arguments)
 
     def launch(self, call: Call, first: int, count: int, planes: View, channels: int) -> Launch:
         """One stage, over `count` tiles."""
@@ -156,15 +170,15 @@ def spread_kernel(k: Builder, side: int) -> None:
                 + image * k.argument("image_step")
                 + (z + layer) * k.argument("step0")
             )
+            columns = [k.min(x + column, k.argument("last2")) for column in range(side)]
             with k.loop(0, side) as row:
-                has_row = (z + layer).within(k.argument("limit0")) & (y + row).within(
+                line = k.min(y + row, k.argument("last1"))
+                has_row = (z + layer).within(k.argument("limit0")) & line.within(
                     k.argument("limit1")
                 )
-                for column in range(side):
-                    source = (
-                        start + (y + row) * k.argument("step1") + (x + column) * k.argument("step2")
-                    )
-                    is_inside = has_row & (x + column).within(k.argument("limit2"))
+                for column, at in enumerate(columns):
+                    source = start + line * k.argument("step1") + at * k.argument("step2")
+                    is_inside = has_row & at.within(k.argument("limit2"))
                     k.set_word(table, row * side + column, k.select(is_inside, source, zeros))
             target = (
                 planes
@@ -174,7 +188,7 @@ def spread_kernel(k: Builder, side: int) -> None:
             k.call(k.argument("transform"), table, target, k.argument("vectors"), spare)
 
 
-def collect_kernel(k: Builder) -> None:
+def collect_kernel(k: Builder, keeps_zeros: bool) -> None:
     first, last, planes, spare = k.parameters(4)
     pixels, row_bytes, side = (
         spare + spare_bytes(k.lanes),
@@ -185,6 +199,9 @@ def collect_kernel(k: Builder) -> None:
         source = planes + (tile - first) * k.argument("tile_bytes")
         k.call(k.argument("transform"), source, pixels, row_bytes // (k.lanes * 4), spare)
         image, (z, y, x) = _place(k, tile)
+        if keeps_zeros:
+            corner = (at - k.argument(f"pad{axis}") for axis, at in enumerate((z, y, x)))
+            k.call(k.argument("zeros"), image, *corner, pixels)
         top = (image * k.argument("count0") + z) * k.argument("height") + y
         with k.loop(0, k.min(k.argument("height") - y, side)) as row:
             where = (top + row) * k.argument("width") + x, k.min(k.argument("width") - x, side)

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.polynomial import polynomial
 from numpy.typing import NDArray
 
+from recaffe.backends.convolution.winograd import is_allowed
 from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
 from recaffe.backends.gpu.templates import epilogue_macros, grouped, storing, template
 from recaffe.backends.gpu.walk import Epilogue, Walk
@@ -48,7 +49,7 @@ class _Tiling(NamedTuple):
 
 def patches(window: Window) -> tuple[int, ...]:
     """The sides of the patches with which this window can be computed."""
-    is_plain = window.stride == window.dilation == (1, 1)
+    is_plain = window.stride == window.dilation == (1, 1) and is_allowed()
     return _PATCHES.get(window.kernel, ()) if is_plain else ()  # type: ignore[arg-type]
 
 
