@@ -16,6 +16,9 @@ STRIDES = {
     "test_matrix_product": 3,
     "test_convolution_and_its_gradients": 3,
     "test_every_tile": 5,
+    "test_every_tile_of_sub_groups": 4,
+    "test_every_tile_of_bytes": 11,
+    "test_int8_convolution": 3,
 }
 
 

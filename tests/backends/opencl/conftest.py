@@ -2,6 +2,7 @@ import pytest
 
 from recaffe import backends
 from recaffe.backends.opencl.compiler import OpenClCompiler
+from tests.backends.opencl import profiles
 from tests.support import devices
 
 
@@ -32,7 +33,7 @@ def limited(backend, monkeypatch):
     """`limited(**hardware)` opens the device anew, claiming less, as "opencl:9"."""
 
     def reopen(**limits):
-        other = type(backend)("opencl:9", backend.device, backend.hardware._replace(**limits))
+        other = profiles.pretending(backend.device, backend.hardware._replace(**limits))
         original = backends.select
         monkeypatch.setattr(
             backends, "select", lambda name=None: other if name == other.name else original(name)

@@ -115,7 +115,7 @@ def test_a_failed_build_shows_the_compilers_words(backend):
 def test_wrong_requests_are_refused(backend):
     with pytest.raises(DeviceError, match=r"there is no opencl:77; this machine has opencl:0 \("):
         backends.select("opencl:77")
-    with pytest.raises(DeviceError, match="float32 or fp16, not bf16"):
+    with pytest.raises(DeviceError, match="float32, fp16 or int8, not bf16"):
         backend.compiler(Options("bf16"))
 
 

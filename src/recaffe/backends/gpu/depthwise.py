@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from recaffe.backends.convolution.problem import AnyConvolution
 from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
 from recaffe.backends.gpu.templates import epilogue_macros, seen_through, storing, template
 from recaffe.backends.gpu.total import stacked_scratch, total_launch
@@ -14,8 +15,6 @@ from recaffe.graph.ops import Shape, Window
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import View
 
-Convolving = ops.Convolution | ops.ConvolutionDataGradient | ops.ConvolutionWeightGradient
-
 _RUN, _WIDTH = 4, 4
 # The most inputs of a line that a thread holds.
 _LONGEST_SPAN = 12
@@ -23,7 +22,7 @@ _THREADS_PER_UNIT = 768
 
 
 def launches(
-    target: Target, step: Step, op: Convolving, inputs: Sequence[View], epilogue: Epilogue
+    target: Target, step: Step, op: AnyConvolution, inputs: Sequence[View], epilogue: Epilogue
 ) -> list[Launch]:
     window, is_transposed = op.window, isinstance(op, ops.ConvolutionDataGradient)
     size, stride, _, dilation = (numbers[-1] for numbers in window)

@@ -42,3 +42,27 @@ FUNCTION ushort to_float16(float x) {
 #endif
 
 #define to_int32 convert_int_sat_rte
+
+// `sum` plus the dot product of two words of four bytes. Those of `b` have signs.
+#if defined(NVIDIA)
+#define DEFINE_DOT(T, Bytes, khronos, ptx) \
+    FUNCTION int add_dot_##T(int sum, uint a, uint b) { \
+        __asm__("dp4a." ptx " %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b)); \
+        return sum; \
+    }
+#elif defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
+#define DEFINE_DOT(T, Bytes, khronos, ptx) \
+    FUNCTION int add_dot_##T(int sum, uint a, uint b) { return sum + khronos(a, b); }
+#else
+// Intel's compiler makes one instruction of this.
+#define DEFINE_DOT(T, Bytes, khronos, ptx) \
+    FUNCTION int add_dot_##T(int sum, uint a, uint b) { \
+        const Bytes x = as_##Bytes(a); \
+        const char4 y = as_char4(b); \
+        return sum + x.x * y.x + x.y * y.y + x.z * y.z + x.w * y.w; \
+    }
+#endif
+#ifdef BYTES
+DEFINE_DOT(uint8, uchar4, dot_4x8packed_us_int, "u32.s32")
+DEFINE_DOT(int8, char4, dot_4x8packed_ss_int, "s32.s32")
+#endif

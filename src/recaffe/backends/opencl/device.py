@@ -27,8 +27,9 @@ from recaffe.errors import DeviceError
 from recaffe.graph.scalar import COPY
 from recaffe.graph.views import View
 
-_LEAST_GROUP_SIZE = 64
+LEAST_GROUP_SIZE = 64
 _FP16 = {"float": "storage", "half": "arithmetic", "tensor": "arithmetic on tensor cores"}
+_INT8 = {None: "no", "dot": "dot products", "byte tensor": "tensor cores"}
 
 
 class OpenClDevice(Backend):
@@ -39,21 +40,19 @@ class OpenClDevice(Backend):
     def __init__(self, name: str, device: cl.Device, hardware: Hardware | None = None) -> None:
         self.name, self.device = name, device
         self.hardware = hardware = hardware or Hardware.of(device)
-        if hardware.group_size < _LEAST_GROUP_SIZE:
+        if hardware.group_size < LEAST_GROUP_SIZE:
             raise DeviceError(
                 f"{name} ({device.name}) runs {hardware.group_size} work-items in a group, and our "
-                f"kernels need {_LEAST_GROUP_SIZE}; choose another device"
+                f"kernels need {LEAST_GROUP_SIZE}; choose another device"
             )
         self.identity = f"{device.name}\n{device.platform.version}\n{device.driver_version}"
         self.largest_buffer = hardware.largest_buffer
-        self.target = Target(OPENCL, hardware.units, hardware.group_size)
         with explained(name):
             self._context = context = cl.Context([device])
             self.queue = cl.CommandQueue(context)
-            is_shared = bool(device.host_unified_memory)
-            self.transfers = (Transfers if is_shared else StagedTransfers)(self.queue)
+            self.transfers = (Transfers if hardware.shares_memory else StagedTransfers)(self.queue)
         self.programs = Programs(name, context, self.identity, hardware.prologue)
-        self._allocator = Allocator(name, context, hardware, is_shared)
+        self._allocator = Allocator(name, context, hardware)
         # The alarms of the FP16 programs that have run since the host last looked.
         self.unchecked: set[Overflow] = set()
         self._process = os.getpid()
@@ -75,8 +74,9 @@ class OpenClDevice(Backend):
             "Total shared memory per block": device.local_mem_size,
             "Maximum threads per block": device.max_work_group_size,
             "Number of multiprocessors": device.max_compute_units,
-            "Shares the host's memory": "Yes" if device.host_unified_memory else "No",
+            "Shares the host's memory": "Yes" if self.hardware.shares_memory else "No",
             "FP16": _FP16[self.hardware.fp16_engine],
+            "int8": _INT8[self.hardware.int8_engine],
         }
 
     def allocate(self, size: int) -> DeviceMemory:
@@ -108,7 +108,8 @@ class OpenClDevice(Backend):
 
     def copy(self, source: View, target: View) -> None:
         if source.size:
-            launch = map_launch(self.target, COPY, [source], [target])
+            smallest = Target(OPENCL, self.hardware.units, LEAST_GROUP_SIZE)
+            launch = map_launch(smallest, COPY, [source], [target])
             executable = OpenClExecutable(self, [Lowered([launch])])
             executable.bind(())
             executable.run(None)

@@ -30,6 +30,7 @@ _set_argument = _function("clSetKernelArg", c_void_p, c_uint32, c_size_t, c_char
 _group_info = _function(
     "clGetKernelWorkGroupInfo", c_void_p, c_void_p, c_uint32, c_size_t, c_void_p, c_void_p
 )
+_device_info = _function("clGetDeviceInfo", c_void_p, c_uint32, c_size_t, c_void_p, c_void_p)
 enqueue = _function(
     "clEnqueueNDRangeKernel", *[c_void_p] * 2, c_uint32, *[c_void_p] * 3, c_uint32, *[c_void_p] * 2
 )
@@ -48,6 +49,14 @@ class DriverError(Exception):
 def check(routine: str, code: int) -> None:
     if code:
         raise DriverError(routine, code)
+
+
+def device_words(device: cl.Device, name: int) -> list[int]:
+    """The answer to a query of the device, which is a bit field or a few sizes."""
+    words, size = (ctypes.c_uint64 * 16)(), c_size_t()
+    status = _device_info(device.int_ptr, name, ctypes.sizeof(words), words, byref(size))
+    check("clGetDeviceInfo", status)
+    return list(words[: size.value // 8])
 
 
 class KernelObject:

@@ -56,6 +56,11 @@ class OpenClExecutable(Executable):
         backend.programs.announce(launch for step in steps for launch in step.launches)
         self._bound: dict[int, tuple[int, int]] = {}
 
+    def build(self) -> None:
+        """Build the kernels now, and not when they are first bound."""
+        with explained(self._backend.name):
+            _ = self._commands
+
     def bind(self, slots: Sequence[View]) -> None:
         with explained(self._backend.name):
             for slot, pointers in self._commands.pointers.items():

@@ -25,10 +25,11 @@ class DeviceMemory:
 
 
 class Allocator:
-    def __init__(self, name: str, context: cl.Context, hardware: Hardware, is_shared: bool) -> None:
+    def __init__(self, name: str, context: cl.Context, hardware: Hardware) -> None:
         self._name, self._context = name, context
         self.total, self._largest = hardware.memory_bytes, hardware.largest_buffer
-        self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if is_shared else 0)
+        place = cl.mem_flags.ALLOC_HOST_PTR if hardware.shares_memory else 0
+        self._flags = cl.mem_flags.READ_WRITE | place
         self.used = 0
 
     def allocate(self, size: int) -> DeviceMemory:

@@ -19,6 +19,17 @@ _OPTIONS = ["-cl-std=CL1.2", "-w"]
 _LOG_LINES = 20
 
 
+class GroupTooLarge(DeviceError):
+    """A kernel came out needing so many registers that the device cannot run a whole group."""
+
+    def __init__(self, device: str, launch: Launch, largest: int) -> None:
+        super().__init__(
+            f"{device} runs only {largest} work-items in a group of our {launch.label} kernel, "
+            f"which needs {launch.group_size}; update the driver, or choose another device"
+        )
+        self.asked = launch.group_size
+
+
 class Programs:
     """Kernels are built when the first is needed, together with all that were announced.
 
@@ -46,7 +57,10 @@ class Programs:
                     warnings.simplefilter("ignore", cl.CompilerWarning)
                     if missing := [x for x in wanted.values() if not self._load(x.name)]:
                         self._build(missing)
-        return KernelObject(self._built[launch.name], launch.name)
+        kernel = KernelObject(self._built[launch.name], launch.name)
+        if (largest := kernel.largest_group()) < launch.group_size:
+            raise GroupTooLarge(self._name, launch, largest)
+        return kernel
 
     def _load(self, name: str) -> bool:
         names = None if name in self._built else cache.load("opencl", self._prefix + name)

@@ -5,152 +5,151 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from recaffe.backends.convolution.ops import arranged
+from recaffe.backends.convolution.problem import AnyConvolution, ConvolutionProblem
 from recaffe.backends.gpu.kernel import ceil_div
-from recaffe.backends.opencl.hardware import Engine
+from recaffe.backends.opencl.hardware import Engine, Hardware
 from recaffe.backends.opencl.kernels import winograd
-from recaffe.backends.opencl.plans import Plan, Product
+from recaffe.backends.opencl.plans import Plan
 from recaffe.graph import functions as fn
 from recaffe.graph import ops
-from recaffe.graph.cost import flops
-from recaffe.graph.ops import Shape, Window
+from recaffe.graph.ops import Window
 from recaffe.graph.passes.fold import stable_values
 from recaffe.graph.passes.prune import rewrite
 from recaffe.graph.tensor import Function, Node, Tensor, replaced
 from recaffe.graph.views import Order, channels_last
 
-Convolving = ops.Convolution | ops.ConvolutionDataGradient | ops.ConvolutionWeightGradient
-Heavy = Convolving | ops.MatrixProduct
-
 _VECTOR = 4
 # Beyond these, a launch for each phase of a strided deconvolution is wasteful.
 _MOST_PHASES, _LEAST_PHASE_CHANNELS = 8, 16
-_LEAST_WINOGRAD_CHANNELS = 16
+_LEAST_INT8_CHANNELS = 8
+# More products of bytes could overflow an int32.
+_MOST_INT8_TERMS = 2**31 // (255 * 127)
+_NO_WINDOW = Window((), (), (), ())
 
 
 @dataclass(frozen=True)
 class Planned(ops.Op):
     """`core`, by the depthwise kernels if there is no plan. Winograd takes transformed weights."""
 
-    core: Heavy
+    core: AnyConvolution | ops.MatrixProduct
     plan: Plan | None
     flops: int
-
-
-@dataclass(frozen=True)
-class Pack(ops.Op):
-    """A copy that lies in this order."""
-
-    order: Order
+    engine: Engine = "float"
 
 
 @dataclass(frozen=True)
 class WinogradWeights(ops.Op):
-    """(O, C, *kernel), perhaps turned round, gives (O, C, patch, patch)."""
+    """(O, C, *kernel), perhaps turned round, gives (O, C, patch, patch), lying in `order`."""
 
     patch: int
     flipped: bool
+    order: Order
 
 
-class HeavyOp(NamedTuple):
-    """All that a heavy op's speed depends on."""
-
-    op: Heavy
-    shapes: tuple[Shape, Shape]
-    dtypes: tuple[str, str]
-    transposed: tuple[bool, bool]
-    output: Shape
-    output_dtype: str
-    has_stable_weights: bool
-
-    def products(self, engine: Engine) -> tuple[Product, ...]:
-        op, (first, second) = self.op, self.shapes
-        if isinstance(op, ops.MatrixProduct):
-            return (Product(1, self.output[0], self.output[1], first[1]),)
-        for_weights = isinstance(op, ops.ConvolutionWeightGradient)
-        image = second if for_weights else self.output
-        groups, taps = op.groups, math.prod(op.window.kernel)
-        inputs, outputs = first[1] // groups, image[1] // groups
-
-        def product(planes: int, places: int, taps: int, *rest: int) -> Product:
-            if for_weights:
-                return Product(planes * groups, outputs, taps * inputs, places, *rest)
-            return Product(planes * groups, places, outputs, taps * inputs, *rest)
-
-        phases = math.prod(op.window.stride) if isinstance(op, ops.ConvolutionDataGradient) else 1
-        places = image[0] * math.prod(image[2:])
-        found = [product(1, ceil_div(places, phases), ceil_div(taps, phases))]
-        # In FP16 the planes would be too coarse, or else take the memory that it is to save.
-        is_exact = engine == "float" and "float16" not in (*self.dtypes, self.output_dtype)
-        if is_exact and places and min(inputs, outputs) >= _LEAST_WINOGRAD_CHANNELS:
-            for patch in winograd.patches(op.window):
-                count = image[0] * math.prod(winograd.tile_counts(image, patch, op.window))
-                moved = (2 * patch**2 * count + places) * (first[1] + image[1])
-                moved += patch**2 * image[1] * inputs * (1 if self.has_stable_weights else 2)
-                found.append(product(patch**2, count, 1, patch, 4 * moved))
-        return tuple(found)
+def suits_int8(node: Node) -> bool:
+    """Few channels, as in a first or a depthwise layer, cannot fill a word, and stay floats."""
+    x, weights = node.inputs
+    if isinstance(node.op, AnyConvolution):
+        channels, taps = x.shape[1] // node.op.groups, math.prod(weights.shape[2:])
+        return channels >= _LEAST_INT8_CHANNELS and channels * taps <= _MOST_INT8_TERMS
+    return x.shape[1] <= _MOST_INT8_TERMS
 
 
-def planned(problem: HeavyOp, plan: Plan, inputs: Sequence[Tensor], engine: Engine) -> Tensor:
-    """The op's result by this plan, with its weights prepared for it."""
-    op, (x, weights) = problem.op, inputs
-    graph, is_narrow = x.graph, engine != "float" or problem.output_dtype == "float16"
-    dtype = "float16" if is_narrow else weights.dtype
-    if isinstance(op, ops.MatrixProduct):
-        if problem.has_stable_weights and dtype != weights.dtype:
-            weights = graph.apply(Pack((1, 0)), [weights], weights.shape, dtype)
-    elif not isinstance(op, ops.ConvolutionWeightGradient):
-        if plan.patch:
-            transform = WinogradWeights(plan.patch, isinstance(op, ops.ConvolutionDataGradient))
-            weights = graph.apply(transform, [weights], (*weights.shape[:2], *[plan.patch] * 2))
-        elif dtype != weights.dtype or min(weights.shape[1], math.prod(op.window.kernel)) > 1:
-            weights = graph.apply(Pack(channels_last(x.ndim)), [weights], weights.shape, dtype)
-    work = flops(op, problem.shapes, problem.output)
-    return graph.apply(Planned(op, plan, work), [x, weights], problem.output, problem.output_dtype)
+def planned(
+    hardware: Hardware,
+    problem: ConvolutionProblem,
+    plan: Plan,
+    inputs: Sequence[Tensor],
+    dtype: str,
+) -> Tensor:
+    """The convolution's result by this plan, of type `dtype`, with its weights prepared for it."""
+    x, other = inputs
+    other = other if problem.direction == "weights" else _prepared(other, problem, plan)
+    op = Planned(problem.op, plan, problem.flops, hardware.engine(problem.dtype))
+    return x.graph.apply(op, [x, other], problem.shapes[2], dtype)
 
 
-def select(function: Function, engine: Engine, choose: Callable[[HeavyOp], Plan]) -> Function:
+def _prepared(weights: Tensor, problem: ConvolutionProblem, plan: Plan) -> Tensor:
+    (_, channels, *kernel), rank, stored = weights.shape, weights.ndim, _weight_type(problem)
+    # The lanes of a sub-group read the weights of neighbouring outputs. Bytes make words along k.
+    is_forward = problem.direction == "forward" and rank > 2
+    by_output = plan.tile.is_sub_group and is_forward and stored != "int8"
+    if plan.patch:
+        order = (2, 3, 1, 0) if by_output else winograd.PLANES
+        transform = WinogradWeights(plan.patch, problem.direction == "data", order)
+        return weights.graph.apply(transform, [weights], (*weights.shape[:2], *[plan.patch] * 2))
+    if by_output:
+        return arranged(weights, (*range(2, rank), 1, 0), stored)
+    is_ready = stored == weights.dtype and min(channels, math.prod(kernel)) <= 1
+    return weights if is_ready else arranged(weights, channels_last(rank), stored)
+
+
+def select(
+    function: Function,
+    hardware: Hardware,
+    is_fp16: bool,
+    choose: Callable[[ConvolutionProblem], Plan],
+) -> Function:
     function = rewrite(function, _reshaped)
     stable = stable_values(function)
     transposed = {node.outputs[0] for node in function.nodes if isinstance(node.op, ops.Permute)}
+    has_half_arithmetic = is_fp16 and hardware.fp16_engine != "float"
 
     def rule(node: Node) -> Tensor | None:
         op, output = node.op, node.outputs[0]
-        if not isinstance(op, Heavy):
+        if not isinstance(op, AnyConvolution | ops.MatrixProduct):
             return None
-        a, b = (x if x.dtype == "float16" else x.astype("float32") for x in node.inputs)
-        if _is_depthwise(node):
-            if not isinstance(op, ops.ConvolutionWeightGradient):
-                b = a.graph.apply(Pack((*range(1, b.ndim), 0)), [b], b.shape)
-            work = flops(op, [a.shape, b.shape], output.shape)
-            return a.graph.apply(Planned(op, None, work), [a, b], output.shape, output.dtype)
-        problem = HeavyOp(
-            op,
-            (a.shape, b.shape),
-            (a.dtype, b.dtype),
-            (a in transposed, b in transposed) if a.ndim == 2 else (False, False),
-            output.shape,
-            output.dtype,
-            b in stable,
-        )
-        return planned(problem, choose(problem), [a, b], engine)
+        a, b = node.inputs
+        dtype = a.dtype
+        if b.dtype != "int8":
+            a, b = (x if x.dtype == "float16" else x.astype("float32") for x in node.inputs)
+            is_narrow = has_half_arithmetic or "float16" in (a.dtype, b.dtype, output.dtype)
+            dtype = "float16" if is_narrow else "float32"
+        if isinstance(op, ops.MatrixProduct):
+            problem = _as_convolution(a, b, transposed)._replace(dtype=dtype, stable=b in stable)
+            if problem.stable and dtype != "float32":
+                b = arranged(b, (1, 0), _weight_type(problem))
+            core = Planned(op, choose(problem), problem.flops, hardware.engine(dtype))
+            return a.graph.apply(core, [a, b], output.shape, output.dtype)
+        problem = ConvolutionProblem.of(node, dtype, b in stable)
+        if problem.is_depthwise:
+            b = (
+                b
+                if problem.direction == "weights"
+                else arranged(b, (*range(1, b.ndim), 0), "float32")
+            )
+            return a.graph.apply(
+                Planned(op, None, problem.flops), [a, b], output.shape, output.dtype
+            )
+        return planned(hardware, problem, choose(problem), [a, b], output.dtype)
 
     return rewrite(function, rule)
 
 
-def _is_depthwise(node: Node) -> bool:
-    op, first = node.op, node.inputs[0]
-    other = node.inputs[1] if isinstance(op, ops.ConvolutionWeightGradient) else node.outputs[0]
-    return isinstance(op, Convolving) and 1 < op.groups == first.shape[1] == other.shape[1]
+def _weight_type(problem: ConvolutionProblem) -> str:
+    return "int8" if "int8" in problem.dtype else problem.dtype
+
+
+def _as_convolution(a: Tensor, b: Tensor, transposed: set[Tensor]) -> ConvolutionProblem:
+    """The convolution without a window that reads its operands as this product does."""
+    (rows, terms), columns = a.shape, b.shape[1]
+    if a in transposed:
+        return ConvolutionProblem("weights", (terms, columns), (terms, rows), _NO_WINDOW, 1)
+    if b in transposed:
+        return ConvolutionProblem("forward", (rows, terms), (rows, columns), _NO_WINDOW, 1)
+    return ConvolutionProblem("data", (rows, columns), (rows, terms), _NO_WINDOW, 1)
 
 
 def _reshaped(node: Node) -> Tensor | None:
     """The same result from a convolution whose shape suits the kernels better, if there is one."""
     op, output = node.op, node.outputs[0]
-    if not isinstance(op, Convolving) or _is_depthwise(node) or not node.inputs[0].size:
+    if not isinstance(op, AnyConvolution) or not node.inputs[0].size:
+        return None
+    if ConvolutionProblem.of(node).is_depthwise:
         return None
     if isinstance(op, ops.ConvolutionDataGradient):
         phases = math.prod(op.window.stride)

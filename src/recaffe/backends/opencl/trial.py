@@ -3,64 +3,47 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from recaffe.backends.base import Program, Timing
+from recaffe.backends.base import Program
+from recaffe.backends.convolution.problem import ConvolutionProblem
+from recaffe.backends.convolution.trials import FAILED, Trial, Trials
 from recaffe.backends.opencl.device import OpenClDevice
-from recaffe.backends.opencl.hardware import Engine
 from recaffe.backends.opencl.plans import Plan
-from recaffe.backends.opencl.selection import HeavyOp, planned
-from recaffe.backends.pipeline import Arena
-from recaffe.graph import ops
-from recaffe.graph.tensor import Function, Graph, Origin
-from recaffe.graph.views import View, channels_last, dense_strides
+from recaffe.backends.opencl.programs import GroupTooLarge
+from recaffe.backends.opencl.selection import planned
+from recaffe.backends.pipeline import PipelineCompiler
+from recaffe.graph.tensor import Tensor
+from recaffe.graph.views import View
 
 
-class TrialCompiler(Protocol):
-    """What a trial needs of a compiler of its own."""
-
-    backend: OpenClDevice
-    arena: Arena
-    engine: Engine
-
-    def compile(self, function: Function, inputs: Sequence[View]) -> Program: ...
-
-
-_TIMED = (Origin("trial", "update"),)
-_RUNS = 2
-# Larger results are summed down to this, in which one wrong element still shows.
-_MOST_COMPARED = 1 << 16
-
-
-class Trial:
+class Race:
     """Nothing is allocated or compiled before the first call of `measure`."""
 
     def __init__(
-        self, new_compiler: Callable[[], TrialCompiler], problem: HeavyOp, plans: Sequence[Plan]
+        self,
+        backend: OpenClDevice,
+        new_compiler: Callable[[], PipelineCompiler[Any]],
+        problem: ConvolutionProblem,
+        plans: Sequence[Plan],
     ) -> None:
+        self._backend, self._trials = backend, Trials(backend)
         self._new_compiler, self._problem, self._plans = new_compiler, problem, plans
 
-    def measure(self, plan: Plan) -> tuple[float, NDArray[Any]]:
-        program, backend = self._programs[plan], self._compiler.backend
-        best = math.inf
-        for _ in range(_RUNS):
-            # A kernel that skips an element must not be saved by its rival's result.
-            for part in self._compiler.arena.parts:
-                backend.spoil(part)
-            timings: list[Timing] = []
-            (output,) = program.run(self._inputs, 0, timings)
-            best = min(best, sum(t.seconds for t in timings if t.origins == _TIMED))
-        result = np.empty(output.shape, np.float32)
-        backend.download(output, result)
-        return best, result
+    def measure(self, plan: Plan) -> Trial:
+        try:
+            return self._trials.time(self._programs[plan], self._inputs, self._spoil_scratch)
+        except GroupTooLarge:
+            return FAILED
+
+    def _spoil_scratch(self) -> None:
+        """A kernel that skips an element must not be saved by its rival's result."""
+        for part in self._compiler.arena.parts:
+            self._backend.spoil(part)
 
     @functools.cached_property
-    def _compiler(self) -> TrialCompiler:
+    def _compiler(self) -> PipelineCompiler[Any]:
         return self._new_compiler()
 
     @functools.cached_property
@@ -70,33 +53,16 @@ class Trial:
 
     @functools.cached_property
     def _inputs(self) -> list[View]:
-        problem, backend, graph = self._problem, self._compiler.backend, Graph()
-        key, key_view = graph.input((2,), "int32"), backend.empty((2,), "int32")
-        backend.upload(key_view, np.zeros(2, np.int32))
-        noise = [
-            (graph.apply(ops.Random(salt), [key], (math.prod(shape),)) - 0.5).astype(dtype)
-            for salt, (shape, dtype) in enumerate(zip(problem.shapes, problem.dtypes, strict=True))
-        ]
-        program = self._compiler.compile(Function([key], graph.nodes, noise), [key_view])
-        views = []
-        for position, flat in enumerate(program.run([key_view])):
-            shape = problem.shapes[position]
-            is_image = position == 0 or isinstance(problem.op, ops.ConvolutionWeightGradient)
-            order = channels_last(len(shape)) if is_image else None
-            order = (1, 0) if problem.transposed[position] else order
-            views.append(flat._replace(shape=shape, strides=dense_strides(shape, order)))
-        return views
+        dtype = self._problem.dtype
+        weights = "int8" if "int8" in dtype else "float32"
+        second = dtype if self._problem.direction == "weights" else weights
+        return self._trials.operands(self._problem, (dtype, second))
 
     def _compile(self, plan: Plan) -> Program:
-        graph = Graph()
-        inputs = [graph.input(view.shape, view.dtype) for view in self._inputs]
-        graph.origins = _TIMED
-        result = planned(self._problem, plan, inputs, self._compiler.engine)
-        graph.origins = ()
-        summed: list[int] = []
-        for axis in channels_last(result.ndim)[:-1]:
-            if math.prod(n for a, n in enumerate(result.shape) if a not in summed) > _MOST_COMPARED:
-                summed.append(axis)
-        stable = frozenset(inputs[1:] if self._problem.has_stable_weights else ())
-        function = Function(inputs, graph.nodes, [result.sum(summed)], stable=stable)
-        return self._compiler.compile(function, self._inputs)
+        problem, hardware = self._problem, self._backend.hardware
+        is_narrow = problem.dtype == "float16" and problem.direction != "weights"
+
+        def write(*inputs: Tensor) -> Tensor:
+            return planned(hardware, problem, plan, inputs, "float16" if is_narrow else "float32")
+
+        return self._trials.compile(self._compiler, self._inputs, write, problem.stable)

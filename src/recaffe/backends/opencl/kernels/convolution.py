@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from recaffe.backends.convolution.problem import AnyConvolution
 from recaffe.backends.gpu.kernel import Launch
 from recaffe.backends.gpu.templates import grouped, seen_through
 from recaffe.backends.gpu.walk import Epilogue
@@ -16,7 +17,6 @@ from recaffe.graph import ops
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.views import View
 
-Convolving = ops.Convolution | ops.ConvolutionDataGradient | ops.ConvolutionWeightGradient
 # With groups on an axis of their own, images are (N, G, C, *size) and weights (G, O, C, *kernel).
 _SPACE = 3
 
@@ -31,7 +31,7 @@ class _Phase(NamedTuple):
 
 
 def launches(
-    multiplier: Multiplier, op: Convolving, inputs: Sequence[View], epilogue: Epilogue
+    multiplier: Multiplier, op: AnyConvolution, inputs: Sequence[View], epilogue: Epilogue
 ) -> list[Launch]:
     x, window, groups = grouped(inputs[0], 1, op.groups), op.window, op.groups
     space = tuple(range(_SPACE, len(x.shape)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,31 +15,38 @@ from recaffe.graph.ops import Shape
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import Order, View, merge_axes
 
-_ENGINES = {"float": 0, "half": 1, "tensor": 2}
+# The terms in a word of 32 bits.
+_PER_WORD: dict[Engine, int] = {"float": 1, "half": 2, "tensor": 2, "dot": 4, "byte tensor": 4}
+_LONGEST_LOAD_BYTES = 16
 
 
 class Tile(NamedTuple):
-    """A group's rows and columns, each thread's, and the words of a step along k: 8 or 16."""
+    """A group's rows and columns, each thread's, and the words of a step along k."""
 
     rows: int
     columns: int
     own_rows: int
     own_columns: int
     depth: int
+    # Whether the group is one sub-group, with no use for local memory.
+    is_sub_group: bool = False
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.depth}/{self.own_rows}x{self.own_columns}"
+        sides = f"{self.rows}x{self.columns}x{self.depth}/{self.own_rows}x{self.own_columns}"
+        return f"{sides} in a sub-group" if self.is_sub_group else sides
 
     @property
     def threads(self) -> int:
         return self.rows * self.columns // (self.own_rows * self.own_columns)
 
     def step(self, engine: Engine) -> int:
-        return self.depth * (1 if engine == "float" else 2)
+        return self.depth * _PER_WORD[engine]
 
     def local_bytes(self, engine: Engine) -> int:
-        padding = 16 if engine == "tensor" else 0
-        return 8 * (self.depth * (self.rows + self.columns + padding) + 64)
+        padding = 16 if "tensor" in engine else 0
+        return (
+            0 if self.is_sub_group else 8 * (self.depth * (self.rows + self.columns + padding) + 64)
+        )
 
 
 class Axes(NamedTuple):
@@ -102,34 +110,61 @@ class Multiplier(NamedTuple):
         for name, value in {**sizes, "terms": terms, "share": share}.items():
             kernel.index(value, name)
 
-        widths = (8, 4) if self.engine == "tensor" and output.item_size == 2 else (4,)
+        has_tensor_cores, is_integer = "tensor" in self.engine, a.view.item_size == 1
+        widths = (8, 4) if has_tensor_cores and output.item_size < 4 else (4,)
         width = next((n for n in widths if is_contiguous(output, output.shape, axes.inner, n)), 1)
         counters = {"GROUP_Y": split, "batch": axes.batch, "row": axes.outer, "column": axes.inner}
+        step, loaded_columns = (
+            tile.step(self.engine),
+            tile.own_columns if tile.is_sub_group else tile.columns,
+        )
+        add = f"add_dot_{a.view.dtype}(s, a, b)" if is_integer else "s + as_float(a) * as_float(b)"
+        at_once = "1" if tile.is_sub_group else "(HELD == 1 ? 4 : HELD == 2 ? 2 : 1)"
         macros = {
-            "ENGINE": _ENGINES[self.engine],
+            "PER_WORD": _PER_WORD[self.engine],
+            "TENSOR_CORES": has_tensor_cores,
+            "A_IS_SIGNED": a.view.dtype != "uint8",
+            "SUM": "int" if is_integer else "float",
+            "MULTIPLY_ADD(s, a, b)": f"s = {add}",
+            "TILE_ROWS": tile.rows,
+            "TILE_COLUMNS": tile.columns,
             "DEPTH": tile.depth,
             "OWN_ROWS": tile.own_rows,
             "OWN_COLUMNS": tile.own_columns,
+            "ROWS_AT_ONCE": at_once,
+            "WHOLE_STEPS": tile.is_sub_group and terms % step == 0,
             "BAND(n)": kernel.divisor(across).format("n"),
-            "WATCH(value)": "" if self.engine == "float" else kernel.watch("value"),
-            **_operand_macros(kernel, "A", a, tile.rows),
-            **_operand_macros(kernel, "B", b, tile.columns),
+            "WATCH(value)": kernel.watch("value") if _PER_WORD[self.engine] == 2 else "",
+            **_operand_macros(kernel, "A", a, tile.rows, step, tile),
+            **_operand_macros(kernel, "B", b, loaded_columns, step, tile),
             **epilogue_macros(Walk(kernel, output.shape, counters, width), epilogue),
         }
         groups = ceil_div(rows, tile.rows) * across, ceil_div(terms, share), batch
-        return kernel.launch(template("gemm", __package__), groups, tile.threads, macros)
+        parts = "operands", "sub_groups" if tile.is_sub_group else "gemm", "results"
+        body = "\n".join(template(part, __package__) for part in parts)
+        launch = kernel.launch(body, groups, tile.threads, macros)
+        return _in_sub_groups(launch) if tile.is_sub_group else launch
 
 
-def _operand_macros(kernel: Kernel, name: str, matrix: Matrix, side: int) -> dict[str, object]:
+def _in_sub_groups(launch: Launch) -> Launch:
+    attribute = "__attribute__((intel_reqd_sub_group_size(GROUP_SIZE)))"
+    return launch._replace(source=launch.source.replace("\nKERNEL(", f"\n{attribute} KERNEL("))
+
+
+def _operand_macros(
+    kernel: Kernel, name: str, matrix: Matrix, side: int, step: int, tile: Tile
+) -> dict[str, object]:
     view, axes, bounds, shift = matrix
     kernel.pointer(view, name)
     coefficients = [view.strides, *[bound.steps for bound in bounds]]
     outer, inner = (merge_axes(view.shape, coefficients, part) for part in axes[1:])
-    runs = [(_run(matrix, part), part is axes.inner) for part in axes[1:]]
-    run, along_k = max(runs)
+    run, along_k = max(
+        (_run(matrix, axes.outer, side), False), (_run(matrix, axes.inner, step), True)
+    )
     if run == 1:
         inner_step, outer_step = (abs(x[-1][1][0]) if x else float("inf") for x in (inner, outer))
-        along_k, k_fastest = False, inner_step <= outer_step
+        # Lanes along k would each have to keep the place of every row.
+        along_k, k_fastest = False, inner_step <= outer_step and not tile.is_sub_group
     else:
         k_fastest = along_k
     base = Walk(kernel, view.shape, {"batch": axes.batch}).offset(view.strides)
@@ -148,12 +183,13 @@ def _operand_macros(kernel: Kernel, name: str, matrix: Matrix, side: int) -> dic
     return {f"{name}_{key}": value for key, value in macros.items()}
 
 
-def _run(matrix: Matrix, axes: Order) -> int:
+def _run(matrix: Matrix, axes: Order, most: int) -> int:
     """How many elements along `axes` make one aligned load that is wholly in or out of bounds."""
-    view = matrix.view._replace(offset=matrix.view.offset + matrix.shift)
+    view = matrix.view._replace(offset=math.gcd(matrix.view.offset, matrix.shift))
     loops = merge_axes(view.shape, [view.strides, *[bound.steps for bound in matrix.bounds]], axes)
-    for width in (8, 4) if view.item_size == 2 else (4,):
-        if is_contiguous(view, view.shape, axes, width):
+    for width in (16, 8, 4):
+        fits = most % width == 0 and width * view.item_size <= _LONGEST_LOAD_BYTES
+        if fits and is_contiguous(view, view.shape, axes, width):
             count, (_, *steps) = loops[-1]
             if count % width == 0 and not any(steps):
                 return width

@@ -6,20 +6,18 @@ gradient is the same form, read the other way: G' [(A y A') * (B' x B)] G.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial import polynomial
 from numpy.typing import NDArray
 
-from recaffe.backends.convolution.winograd import is_allowed
+from recaffe.backends.convolution.problem import AnyConvolution
+from recaffe.backends.convolution.winograd import is_allowed, matrices
 from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
 from recaffe.backends.gpu.templates import epilogue_macros, grouped, storing, template
 from recaffe.backends.gpu.walk import Epilogue, Walk
-from recaffe.backends.opencl.kernels.convolution import Convolving
 from recaffe.backends.opencl.kernels.gemm import Axes, Matrix, Multiplier
 from recaffe.graph import ops
 from recaffe.graph.ops import Shape, Window
@@ -28,12 +26,6 @@ from recaffe.graph.views import View, dense_strides
 # Transformed arrays are (tiles or outputs, channels, patch, patch), and lie plane by plane.
 PLANES = (2, 3, 0, 1)
 
-# Where the polynomials are evaluated, besides at infinity. Those near 1 lose the least accuracy.
-_POINTS = {
-    4: (0, 1, -1),
-    6: (0, 0.625, -0.625, 1.5, -1.5),
-    8: (0, 1, -1, 2, -2, 0.5, -0.5),
-}
 _PATCHES = {(3, 3): (4, 6), (5, 5): (6, 8)}
 
 Array = NDArray[np.float64]
@@ -65,7 +57,11 @@ def weights_launch(target: Target, weights: View, planes: View, flipped: bool) -
 
 
 def launches(
-    multiplier: Multiplier, op: Convolving, patch: int, inputs: Sequence[View], epilogue: Epilogue
+    multiplier: Multiplier,
+    op: AnyConvolution,
+    patch: int,
+    inputs: Sequence[View],
+    epilogue: Epilogue,
 ) -> list[Launch]:
     target, (x, other), window, size = multiplier.target, inputs, op.window, op.window.kernel[0]
     a, g, b = _matrices(patch, size)
@@ -100,21 +96,10 @@ def launches(
     return [*found, _transform(target, a.T, ys, epilogue, tiling, to_planes=False)]
 
 
-@functools.cache
 def _matrices(patch: int, kernel: int) -> tuple[Array, Array, Array]:
-    """A, G and B, by Toom and Cook's construction."""
-    points = np.array(_POINTS[patch], np.float64)
-
-    def evaluation(coefficients: int) -> Array:
-        return np.vstack([np.vander(points, coefficients, True), np.eye(coefficients)[-1]])
-
-    g, b = evaluation(kernel), np.zeros((patch, patch))
-    b[:, -1] = polynomial.polyfromroots(points)
-    for n, point in enumerate(points):
-        others = np.delete(points, n)
-        g[n] /= np.prod(point - others)
-        b[:-1, n] = polynomial.polyfromroots(others)
-    return evaluation(patch - kernel + 1), g, b
+    """A, G and B."""
+    b_transposed, g, a_transposed = map(np.array, matrices(patch - kernel + 1, kernel))
+    return a_transposed.T, g, b_transposed.T
 
 
 def _transform(
