@@ -7,6 +7,7 @@ once, and the verdict is kept in the kernel cache.
 """
 
 import argparse
+import functools
 import logging
 import shutil
 import subprocess
@@ -45,12 +46,16 @@ def compile_program(source, chip):
     }
 
 
+@functools.cache
+def compiler_version():
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["ocloc", "query", "OCL_DRIVER_VERSION"], cwd=folder, capture_output=True)
+        return Path(folder, "OCL_DRIVER_VERSION").read_text("ascii").strip("\0")
+
+
 def scratch_bytes(gpu, launches):
     prologue = profiles.PROFILES[gpu].hardware.prologue
-    version = subprocess.check_output(
-        ["ocloc", "query", "OCL_DRIVER_VERSION"], cwd=tempfile.gettempdir()
-    )
-    prefix = f"{version} {CHIPS[gpu]} {prologue}{OPENCL.program([])}"
+    prefix = f"{compiler_version()} {CHIPS[gpu]} {prologue}{OPENCL.program([])}"
     found = {launch.name: cache.load("ocloc", prefix + launch.name) for launch in launches}
     missing = [launch for launch in launches if found[launch.name] is None]
     for first in range(0, len(missing), KERNELS_A_PROGRAM):
