@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Where `make caffe` puts BVLC Caffe, and where the tests look for it.
 RECAFFE_ORACLE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/recaffe-ci/oracle
 
-.PHONY: caffe pytorch demo test lint benchmark
+.PHONY: caffe pytorch demo test lint benchmark opencl-spills opencl-profiles
 
 demo: $(VENV)/.base
 	$(BIN)/recaffe demo $(ARGS)
@@ -29,6 +29,13 @@ lint: $(VENV)/.with-lint $(VENV)/.with-test
 # For example: make benchmark ARGS="infer,infer-bf16 --nets resnet50"
 benchmark: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# For GPUs that we lack. The first needs ocloc, from Debian's intel-opencl-icd.
+opencl-spills: $(VENV)/.with-test
+	$(BIN)/python -m tests.backends.opencl.under_ocloc $(ARGS)
+
+opencl-profiles: $(VENV)/.with-test
+	$(BIN)/python -m tests.backends.opencl.on_profiles $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
