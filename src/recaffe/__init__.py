@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from recaffe.workflows.databases.features import extract_features
     from recaffe.workflows.databases.imageset import convert_imageset
     from recaffe.workflows.databases.mean import compute_image_mean
+    from recaffe.workflows.self_check.report import SelfCheck, self_check
     from recaffe.workflows.training import Progress, Training, train
     from recaffe.workflows.tune import tune
 
@@ -46,6 +47,7 @@ __all__ = [
     "Model",
     "Progress",
     "RecaffeError",
+    "SelfCheck",
     "ShapeError",
     "Training",
     "UsageError",
@@ -64,6 +66,7 @@ __all__ = [
     "optimize",
     "quantize",
     "read_lines",
+    "self_check",
     "train",
     "tune",
 ]
@@ -78,6 +81,7 @@ _NAMES = {
     "convert.optimize": "optimize",
     "convert.quantize.calibrate": "quantize",
     "workflows.tune": "tune",
+    "workflows.self_check.report": "SelfCheck self_check",
     "workflows.databases.imageset": "convert_imageset",
     "workflows.databases.annoset": "convert_annoset",
     "workflows.databases.classic_sets": (

@@ -37,6 +37,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "classify": (OWN, "classify images, prepared as in training"),
     "quantize": (OWN, "measure the ranges that int8 needs"),
     "tune": (OWN, "find the fastest kernels for a net on a device"),
+    "self_check": (OWN, "compare a device with the reference, and print a report"),
     "summary": (OWN, "list a net's shapes, costs and mistakes"),
     "view": (OWN, "write an interactive page of a net"),
     "optimize": (OWN, "fold and trim a trained net into a plainer Caffe model"),

@@ -1,0 +1,1 @@
+"""Checking a device against the reference, on hardware that the project may never have seen."""
