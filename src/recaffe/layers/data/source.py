@@ -37,7 +37,7 @@ class SourceLayer(HostLayer):
         self.source = Source(
             loader,
             settings.batch_size,
-            int(context.seed.generate_state(1, np.uint64)[0] >> 11),  # JSON keeps 53 bits.
+            int(context.seed.generate_state(1, np.uint64)[0]) >> 11,  # JSON keeps 53 bits.
             rand_skip=getattr(settings, "rand_skip", 0),
             rank=rank,
             world=world,
