@@ -4,10 +4,12 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
-from recaffe.backends import cuda
+from recaffe import backends
+from recaffe.backends import cuda, opencl
 from recaffe.backends.cuda import driver, libraries
 from recaffe.errors import DeviceError
 
@@ -16,7 +18,7 @@ from recaffe.errors import DeviceError
 def fake_driver(require, tmp_path, monkeypatch):
     require(shutil.which("g++"), "a fake driver needs g++")
 
-    def build(version=13000, status=0):
+    def build(version=13000, status=0, toolkit=13, cards=(90, 90)):
         source = f"""extern "C" {{
             int cuInit(int) {{ return {status}; }}
             int cuDriverGetVersion(int* version) {{ *version = {version}; return 0; }}
@@ -26,6 +28,15 @@ def fake_driver(require, tmp_path, monkeypatch):
         command = ["g++", "-shared", "-x", "c++", "-", "-o", path]
         subprocess.run(command, input=source, text=True, check=True)
         monkeypatch.setattr(driver, "_FILE", str(path))
+        cupy = mock.MagicMock(__spec__=mock.Mock())
+        cupy.cuda.nvrtc.getVersion.return_value = toolkit, 0
+        cupy.cuda.nvrtc.getSupportedArchs.return_value = (61, 75, 90)[toolkit - 12 :]
+        cupy.cuda.runtime.getDeviceProperties = lambda index: dict(
+            zip(("major", "minor"), divmod(cards[index], 10), strict=True), name=b"GeForce"
+        )
+        monkeypatch.setitem(sys.modules, "cupy", cupy)
+        monkeypatch.setitem(sys.modules, "cupy.cuda", cupy.cuda)
+        monkeypatch.setattr(libraries, "find", lambda name: name)
 
     return build
 
@@ -43,7 +54,19 @@ def test_no_driver(monkeypatch, tmp_path):
 
 def test_an_old_driver(fake_driver):
     fake_driver(version=12040)
-    assert_refused(r"too old: it supports CUDA 12\.4.*580 or later")
+    assert_refused(r"too old: it supports CUDA 12\.4.*580 or later.*cuda12")
+
+
+def test_cuda_12_serves_older_drivers_and_cards(fake_driver):
+    fake_driver(version=12040, toolkit=12, cards=(61, 90))
+    assert cuda.gpu_indices() == [0, 1]
+
+
+def test_a_card_that_cuda_cannot_compile_for_is_left_to_opencl(fake_driver, monkeypatch):
+    fake_driver(cards=(61, 61))
+    assert_refused(r"GeForce, whose compute capability is 6\.1.*cuda12")
+    monkeypatch.setattr(opencl, "gpu_indices", lambda with_nvidia: [0, 1] * with_nvidia)
+    assert backends.gpus_numbered("0") == ["opencl:0"]
 
 
 def test_looking_for_gpus_says_why_cuda_has_none(fake_driver, monkeypatch, caplog):

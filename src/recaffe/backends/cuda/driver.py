@@ -7,11 +7,12 @@ import functools
 import sys
 from collections.abc import Sequence
 
-from recaffe.backends.cuda.libraries import CallFailed, Library
+from recaffe.backends.cuda.libraries import CallFailed, Library, cuda_major
 from recaffe.errors import DeviceError
 
 _FILE = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_LEAST_VERSION = 13000
+# The first driver that runs each major version of CUDA.
+_FIRST_DRIVERS = {12: 525, 13: 580}
 _STREAM_SET_CAPTURE_DEPENDENCIES = 1
 _EVENT_RECORD_EXTERNAL = 1
 
@@ -39,11 +40,12 @@ def device_count() -> int:
         ) from None
     version, count = ctypes.c_int(), ctypes.c_int()
     library.call("DriverGetVersion", ctypes.byref(version))
-    if version.value < _LEAST_VERSION:
+    major, minor = divmod(version.value // 10, 100)
+    if major < (needed := max(cuda_major() if major >= 12 else 0, 12)):
+        instead = "recaffe[cuda12] in place of recaffe[cuda]" if major == 12 else "recaffe[opencl]"
         raise DeviceError(
-            f"the NVIDIA driver is too old: it supports CUDA {version.value // 1000}."
-            f"{version.value % 1000 // 10}, and {_LEAST_VERSION // 1000} is needed. Install driver "
-            "580 or later, or use this GPU through recaffe[opencl]"
+            f"the NVIDIA driver is too old: it supports CUDA {major}.{minor}, and {needed} is "
+            f"needed. Install driver {_FIRST_DRIVERS.get(needed, 580)} or later, or use {instead}"
         )
     try:
         library.call("Init", 0)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
 from recaffe.errors import DeviceError
 
-INSTALL = 'run pip install "recaffe[cuda]"'
+INSTALL = 'run pip install "recaffe[cuda]", or "recaffe[cuda12]" for an older card or driver'
 
 # A signature has a letter for each argument: an int or enum, a 64-bit size, or a pointer.
 _TYPES = {"i": ctypes.c_int, "q": ctypes.c_int64, "p": ctypes.c_void_p}
@@ -47,6 +48,16 @@ class Library:
         describe = getattr(self.raw, self._prefix + self._describe)
         describe.restype = ctypes.c_char_p
         return str(describe(status).decode())
+
+
+def cuda_major() -> int:
+    """That of the CUDA whose libraries are installed."""
+    if importlib.util.find_spec("cupy") is None:
+        raise DeviceError(f"CUDA needs CuPy, cuDNN and cuBLAS; {INSTALL}")
+    find("nvrtc")
+    from cupy.cuda import nvrtc
+
+    return int(nvrtc.getVersion()[0])
 
 
 @functools.cache
