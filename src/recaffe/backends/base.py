@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -131,7 +131,7 @@ class Backend(ABC):
     most_callers = 1
     # The most bytes that `allocate` gives at once.
     largest_buffer = sys.maxsize
-    # DLPack's type and number of the device, if `export` works.
+    # DLPack's type and number of the device, if `export` and `borrow` work.
     dlpack_device: tuple[int, int] | None = None
 
     @abstractmethod
@@ -149,6 +149,14 @@ class Backend(ABC):
     def download(self, source: View, target: NDArray[Any]) -> None:
         """Copy any view into a C-contiguous array of its shape, converting the type."""
 
+    def start_download(self, source: View, target: NDArray[Any]) -> Callable[[], None]:
+        """As `download`, but `target` is filled only once the returned function has been called.
+
+        That waits for no work that is asked for meanwhile, which may overwrite `source`.
+        """
+        self.download(source, target)
+        return lambda: None
+
     def copy(self, source: View, target: View) -> None:
         """Copy any view into a dense one. A device can do better than this trip to the host."""
         array = np.empty(source.shape, target.dtype)
@@ -161,6 +169,10 @@ class Backend(ABC):
 
     def export(self, view: View, owner: object, request: dict[str, Any]) -> Any:
         """What `__dlpack__(**request)` returns for a dense view. It keeps `owner` alive."""
+        raise NotImplementedError
+
+    def borrow(self, array: Any) -> View:
+        """A view of another library's array on `dlpack_device`. It keeps the array alive."""
         raise NotImplementedError
 
     def synchronize(self) -> None:  # noqa: B027

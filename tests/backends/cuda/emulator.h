@@ -11,7 +11,7 @@ static ucontext_t scheduler, fibers[1024];
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define __syncthreads() swapcontext(&fibers[threadIdx.x], &scheduler)
 
@@ -19,6 +19,7 @@ static ucontext_t scheduler, fibers[1024];
 #define VECTOR(name, T) struct alignas(4 * sizeof(T)) name { T x, y, z, w; };
 VECTOR(float4, float) VECTOR(int4, int) VECTOR(uint4, unsigned) VECTOR(ushort4, unsigned short)
 VECTOR(uchar4, unsigned char) VECTOR(char4, signed char)
+struct alignas(8) uint2 { unsigned x, y; };
 
 template <class To, class From> static To same_bits(From x) {
     To y;
@@ -32,6 +33,79 @@ static unsigned __float_as_uint(float x) { return same_bits<unsigned>(x); }
 static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 static int __float2int_rn(float x) { return x != x ? 0 : fmin(fmax(rint(x), -0x1p31), 0x1p31 - 1); }
 static void atomicMin(int* p, int x) { *p = min(*p, x); }
+
+// The tensor cores, as tensor_cores/instructions.py describes them. Copies land as late as may be.
+alignas(1024) static unsigned char shared_memory[227 << 10];
+struct Copy { unsigned char* target; const void* source; unsigned group; };
+static struct { Copy copies[128]; unsigned started, landed, groups; } queues[1024];
+
+static void start_copy(unsigned char* target, const void* source, bool inside) {
+    if (((size_t)target | (size_t)source) % 16) __builtin_trap();
+    auto& queue = queues[threadIdx.x];
+    queue.copies[queue.started++ % 128] = {target, inside ? source : 0, queue.groups};
+    memset(target, 0xFF, 16);
+}
+static void end_group_of_copies() { queues[threadIdx.x].groups++; }
+template <int unfinished> static void await_copies() {
+    auto& queue = queues[threadIdx.x];
+    for (; queue.landed < queue.started; queue.landed++) {
+        Copy copy = queue.copies[queue.landed % 128];
+        if (copy.group + unfinished >= queue.groups) break;
+        copy.source ? memcpy(copy.target, copy.source, 16) : memset(copy.target, 0, 16);
+    }
+    __syncthreads();
+}
+template <class Sums> static void await_products(Sums&) {}
+
+struct Brain {
+    unsigned short bits;
+    operator float() const { return __uint_as_float(bits << 16); }
+};
+static unsigned bfloat16_pair(float first, float second) {
+    auto rounded = [](float x) { return x != x ? 0x7FFF : __float_as_uint(x) + 0x8000 >> 16; };
+    return rounded(first) | rounded(second) << 16;
+}
+template <class T> static T element(const unsigned char* tile, unsigned line, unsigned term) {
+    unsigned byte = term * sizeof(T);
+    return *(const T*)(tile + line * 128 + (byte ^ line % 8 * 16));
+}
+static unsigned row_of(int sum) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + sum / 2 % 2 * 8; }
+static unsigned column_of(int sum) { return sum / 4 * 8 + threadIdx.x % 4 * 2 + sum % 2; }
+
+#define MULTIPLY_AS(name, A, B) template <class Sum, int count> \
+    static void name(Sum (&sums)[count], const unsigned char* a, const unsigned char* b) { \
+        const int terms = 128 / sizeof(A); \
+        static Sum left[128][terms], right[2 * count][terms]; \
+        if (threadIdx.x == 0) for (int k = 0; k < terms; k++) { \
+            for (int n = 0; n < (b - a) / 128; n++) left[n][k] = element<A>(a, n, k); \
+            for (int n = 0; n < 2 * count; n++) right[n][k] = element<B>(b, n, k); \
+        } \
+        for (int n = 0; n < count; n++) { \
+            const Sum *row = left[row_of(n)], *column = right[column_of(n)]; \
+            for (int k = 0; k < terms; k++) sums[n] += row[k] * column[k]; \
+        } \
+    }
+MULTIPLY_AS(multiply_uint8, unsigned char, signed char)
+MULTIPLY_AS(multiply_int8, signed char, signed char)
+MULTIPLY_AS(multiply_float16, _Float16, _Float16)
+MULTIPLY_AS(multiply_bfloat16, Brain, Brain)
+
+template <int count>
+static void multiply_float32(float (&sums)[count], const unsigned (&a)[32], const unsigned char* b) {
+    static unsigned words[1024][32];
+    memcpy(words[threadIdx.x], a, sizeof a);
+    __syncthreads();
+    for (int n = 0; n < count; n++) {
+        sums[n] = 0;
+        for (int k = 0; k < 32; k++) {
+            const unsigned* own = words[threadIdx.x / 4 * 4 + k % 4] + k / 4 * 2 + n / 2 % 2;
+            for (int half = 0; half < 2; half++)
+                sums[n] += ((const Brain*)own)[half] * element<Brain>(b, column_of(n), 2 * k + half);
+            unsigned head = element<unsigned>(b + count * 256, column_of(n), k);
+            sums[n] += __uint_as_float(own[16] & ~0x1FFF) * __uint_as_float(head & ~0x1FFF);
+        }
+    }
+}
 
 static void (*body)();
 static bool finished[1024];

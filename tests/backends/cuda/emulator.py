@@ -19,6 +19,7 @@ import numpy as np
 from recaffe.backends.base import Memory, OutOfMemory
 from recaffe.backends.cuda.cublas import leading_stride
 from recaffe.backends.cuda.launch import Call, Unsupported
+from recaffe.backends.cuda.memory import Borrowed
 from recaffe.backends.gpu.dialect import CUDA
 from recaffe.backends.host import HostMemory
 from recaffe.backends.reference import spatial
@@ -29,6 +30,7 @@ from recaffe.graph.views import View, channels_last
 _INSTRUCTIONS = {
     "cvt.f32.f16": "x = same_bits<_Float16>(bits);",
     "cvt.rn.f16.f32": "bits = same_bits<ushort>((_Float16)x);",
+    "cvt.rn.bf16.f32": "",
 }
 _RANKS = 2
 
@@ -60,6 +62,15 @@ class Emulator:
     def upload(self, target, source):
         self.copy(target, source.ctypes.data, source.size)
 
+    def start_download(self, target, source):
+        pinned = np.empty_like(target)
+        self.copy(pinned.ctypes.data, source, target.size)
+        return functools.partial(np.copyto, target, pinned)
+
+    def borrow(self, array):
+        seen = np.from_dlpack(array)
+        return Borrowed(seen.ctypes.data, seen.shape, seen.strides, seen.dtype.name, seen)
+
     def copy(self, target, source, size):
         ctypes.memmove(target, source, size)
 
@@ -75,11 +86,12 @@ class Emulator:
         new = {x.name: x for x in launches if not (isinstance(x, Call) or x.name in self.launches)}
         if not new:
             return
-        source = re.sub(
-            r'asm\("(\S+) .*;', lambda m: _INSTRUCTIONS[m[1]], CUDA.program(new.values())
-        )
-        ends = [f"LAUNCHER({name}, {int('BARRIER' in x.source)})" for name, x in new.items()]
-        path = self._folder / f"{len(self.launches)}.so"
+        # emulator.h has its own tensor cores.
+        kernels = [launch._replace(definitions=()) for launch in new.values()]
+        source = re.sub(r'asm\("(\S+) .*;', lambda m: _INSTRUCTIONS[m[1]], CUDA.program(kernels))
+        waits = {name: bool(x.definitions or "BARRIER" in x.source) for name, x in new.items()}
+        ends = [f"LAUNCHER({name}, {int(waits[name])})" for name in new]
+        path = self._folder / f"{len(list(self._folder.iterdir()))}.so"
         flags = "-O0 -w -shared -fPIC -fsanitize=alignment -fno-sanitize-recover -x c++ - -include"
         command = ["g++", *flags.split(), Path(__file__).with_suffix(".h"), "-o", path]
         subprocess.run(command, input="\n".join([source, *ends]), text=True, check=True)
@@ -93,6 +105,7 @@ class Emulator:
                 launch.start(address, 0)
                 continue
             assert 0 not in launch.groups and max(launch.groups[1:]) < 65536
+            assert launch.shared_bytes <= 227 << 10
             values = [np.uint64(address(x)) if isinstance(x, View) else x for x in launch.arguments]
             packed = b"".join(value.tobytes().ljust(8, b"\0") for value in values)
             sizes = (ctypes.c_uint * 4)(*launch.groups, launch.group_size)
@@ -165,7 +178,8 @@ def _call(label, function, maximum, first, second, output, residual, bias, relu)
         result = (maximum(result, 0) if relu else result).astype(np.float32)
         if output.dtype == "bfloat16":
             result = (result.view(np.uint32) + 0x8000) >> 16
-        _elements(output, address(output))[...] = result
+        with np.errstate(over="ignore"):
+            _elements(output, address(output))[...] = result
 
     return Call(label, start)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from recaffe.backends.base import Options
-from recaffe.backends.cuda import calls, convolutions, selection
+from recaffe.backends.cuda import calls, methods, selection
 from recaffe.graph import functions as fn
 from recaffe.graph.passes.prune import prune
 from recaffe.graph.tensor import Function
@@ -29,12 +29,12 @@ def prefer(monkeypatch, wanted):
     """Put the methods that `wanted` likes first. Returns a list of those that were."""
     found = []
 
-    def methods(*arguments):
-        usual = convolutions.methods(*arguments)
+    def reordered(*arguments):
+        usual = methods.methods(*arguments)
         found.extend(liked := list(filter(wanted, usual)))
         return liked + usual
 
-    monkeypatch.setattr(selection, "methods", methods)
+    monkeypatch.setattr(selection, "methods", reordered)
     return found
 
 

@@ -1,5 +1,6 @@
 """Whole nets: training, replay, precisions and failures."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from benchmarks import nets
 from recaffe.backends.base import Options
 from recaffe.errors import DataError, DeviceError, DivergenceError
 from recaffe.solver.solver import Solver
+from tests.backends.cuda.emulator import Emulator
 from tests.support import pycaffe as p
 from tests.support import training as t
 from tests.support.numbers import assert_close
@@ -91,8 +93,28 @@ def test_a_loss_that_is_not_finite_is_named(cuda):
         trained("cuda:0", steps=30, base_lr=1e30)
 
 
-def test_an_unknown_precision_lists_the_others(cuda, tmp_path):
-    with pytest.raises(DeviceError, match=r"no precision 'int8'.*float32, tf32, fp16, bf16"):
+@pytest.mark.parametrize("spoiled", ["weights", "sums"])
+def test_an_overflow_of_fp16_names_its_layer(cuda, tmp_path, spoiled):
+    names = "data", "first", "second", "third"
+    layers = [p.conv(name, bottom, 8, 1) for bottom, name in itertools.pairwise(names)]
+    given = p.given("data", 2, 8, 3, 3)
+    net = p.build(tmp_path, given, *layers, device="cuda:0", precision="fp16")
+    data = p.noise((2, 8, 3, 3)) * 100
+    weights, before = net.params["second"][0].data, net.forward(data=data)["third"].copy()
+    kept = weights.copy()
+    weights[...] = 1e6 if spoiled == "weights" else 6e4
+    with pytest.raises(DivergenceError, match="layer 'second' overflows FP16"):
+        net.forward(data=data)
+    weights[...] = kept
+    assert np.isnan(net.forward(data=data * np.nan)["third"]).all()
+    np.testing.assert_array_equal(net.forward(data=data)["third"], before)
+
+
+def test_a_precision_that_the_card_lacks_lists_the_others(install, tmp_path):
+    turing = Emulator(None)
+    turing.capability = 75
+    install(turing)
+    with pytest.raises(DeviceError, match=r"no precision 'int8'.*of float32, fp16$"):
         p.build(tmp_path, p.given("data", 1, 2), device="cuda:0", precision="int8")
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from recaffe.backends.cuda import cublas, cudnn, own_ops
 from recaffe.backends.cuda.epilogues import LibraryEpilogue, as_library_epilogue
-from recaffe.backends.cuda.launch import Call, Launch, Unsupported, without_place
-from recaffe.backends.cuda.trials import FAILED, Result, Trials
+from recaffe.backends.cuda.launch import Call, Launch, Unsupported
+from recaffe.backends.cuda.trials import StepTrials, Way, describe
 from recaffe.backends.gpu.kernel import Target
 from recaffe.backends.gpu.maps import map_launch
 from recaffe.backends.gpu.walk import unfuse
@@ -39,7 +39,7 @@ def library_order(op: ops.Op, rank: int) -> Order:
 
 class Libraries:
     def __init__(
-        self, runtime: Runtime, target: Target, tensor_cores: bool, tuner: Tuner, trials: Trials
+        self, runtime: Runtime, target: Target, tensor_cores: bool, tuner: Tuner, trials: StepTrials
     ) -> None:
         self._runtime, self._target, self._tensor_cores = runtime, target, tensor_cores
         self._tuner, self._trials = tuner, trials
@@ -49,12 +49,18 @@ class Libraries:
             return bool(self._whole(step, 0))
         return False
 
-    def lower(self, step: Step) -> list[Launch]:
+    def first_way(self, step: Step) -> Sequence[Launch]:
+        """Asks the library only when it is called, which spares those who do not tune."""
+        return self.ways(step)[0](step)
+
+    def ways(self, step: Step) -> list[Way]:
         """One call if the library can do it all, or else a call and then a map."""
         if not self.supports(replace(step, scratch=[])):
-            return self._in_two(step)
-        ways = [functools.partial(self._whole, rank=rank) for rank in _RANKS]
-        return self._fastest(step, [*ways, *[self._in_two] * isinstance(step.op, ops.Fused)])
+            return [self._in_two]
+        return [*self._ranked(), *[self._in_two] * isinstance(step.op, ops.Fused)]
+
+    def _ranked(self) -> list[Way]:
+        return [functools.partial(self._whole, rank=rank) for rank in _RANKS]
 
     def _in_two(self, step: Step) -> list[Launch]:
         op, inputs, (expression, operands, outputs) = unfuse(step)
@@ -66,34 +72,18 @@ class Libraries:
         result = step.new_scratch(shape, dtype)._replace(strides=strides)
         core = Step(op, inputs, [result], step.origins, step.scratch)
         try:
-            first = self._fastest(core, [functools.partial(self._whole, rank=n) for n in _RANKS])
+            first = self._trials.fastest(self._tuner, core, self._ranked())
         except Unsupported:
             shapes = " and ".join(str(view.shape) for view in inputs)
             raise DeviceError(f"NVIDIA's libraries have no kernel for {op} on {shapes}") from None
         return [*first, map_launch(self._target, expression, [result, *operands], outputs)]
-
-    def _fastest(self, step: Step, ways: list[Callable[[Step], list[Launch]]]) -> list[Launch]:
-        stand_in = functools.cache(lambda: self._trials.stand_in(step))
-
-        def measure(way: int) -> Result:
-            trial = replace(stand_in(), scratch=[])
-            try:
-                return self._trials.of_launches(trial, ways[way](trial))
-            except Unsupported:
-                return FAILED
-
-        way = self._tuner.choose(_describe(step), range(len(ways)), measure)
-        for lower in (ways[way], *ways):
-            with contextlib.suppress(Unsupported):
-                return lower(step)
-        raise Unsupported
 
     def _whole(self, step: Step, rank: int) -> list[Launch]:
         launches = self._call(step, rank)
         # Some kernels turn NaN into 0 in their ReLU, which would hide that a net has diverged.
         # Nothing says which, so each is tried.
         if (fused := as_library_epilogue(unfuse(step)[2])) and fused.relu:
-            key = f"{_describe(step)} {self._tensor_cores} {rank}"
+            key = f"{describe(step)} {self._tensor_cores} {rank}"
             if not self._trials.keeps_nan(key, step, functools.partial(self._call, rank=rank)):
                 raise Unsupported
         return launches
@@ -149,10 +139,6 @@ class Libraries:
             a, matrices(b, 0), output, residual and matrices(residual, groups), bias, relu
         )
         return self._runtime.cublas.launch(step, problem, self._tensor_cores, rank)
-
-
-def _describe(step: Step) -> str:
-    return f"{step.op} {[without_place(view)[1:] for view in step.inputs + step.outputs]}"
 
 
 def matrices(view: View, groups: int) -> View:

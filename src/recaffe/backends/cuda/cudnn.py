@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from recaffe.backends.convolution.problem import AnyConvolution
 from recaffe.backends.cuda.cudnn_api import Descriptor, Value, library
 from recaffe.backends.cuda.launch import Addresses, Call, Unsupported, alignment, without_place
 from recaffe.backends.cuda.libraries import CallFailed
-from recaffe.backends.cuda.own_ops import AnyConvolution
 from recaffe.graph import ops
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import View, channels_last, dense_strides

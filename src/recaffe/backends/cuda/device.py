@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.backends.base import Backend, Memory
-from recaffe.backends.cuda.trials import Trials
+from recaffe.backends.cuda.memory import Allocation
+from recaffe.backends.cuda.overflow import Suspects
+from recaffe.backends.cuda.trials import StepTrials
 from recaffe.backends.gpu.dialect import CUDA
 from recaffe.backends.gpu.kernel import Target
 from recaffe.backends.gpu.maps import map_launch
@@ -17,14 +20,15 @@ from recaffe.graph.tensor import ITEM_SIZES
 from recaffe.graph.views import View
 
 if TYPE_CHECKING:
-    from recaffe.backends.cuda.runtime import Allocation, Runtime
+    from recaffe.backends.cuda.runtime import Runtime
 
-# Each precision's type for operands, and the compute capability that it needs.
+# Each precision's type for operands that are floats, and the compute capability that it needs.
 PRECISIONS = {
     "float32": ("float32", 0),
     "tf32": ("float32", 80),
     "fp16": ("float16", 0),
     "bf16": ("bfloat16", 80),
+    "int8": ("float16", 80),
 }
 # kDLCUDA in dlpack.h.
 _DLPACK_CUDA = 2
@@ -39,7 +43,8 @@ class CudaDevice(Backend):
         self.dlpack_device = _DLPACK_CUDA, runtime.index
         self.precisions = [n for n, (_, least) in PRECISIONS.items() if runtime.capability >= least]
         self.target = Target(CUDA, runtime.units)
-        self.trials = Trials(self, runtime)
+        self.trials = StepTrials(self, runtime)
+        self.suspects = Suspects()
 
     def properties(self) -> dict[str, object]:
         runtime = self.runtime
@@ -77,19 +82,29 @@ class CudaDevice(Backend):
             self.runtime.upload(_address(target), array.reshape(-1).view(np.uint8))
 
     def download(self, source: View, target: NDArray[Any]) -> None:
-        dtype = target.dtype.name
-        if dtype not in ITEM_SIZES:
-            known = np.empty(source.shape, "int32" if source.dtype == "int32" else "float32")
-            self.download(source, known)
-            target[...] = known
-        elif source.dtype != dtype or not source.is_dense():
-            dense = self.empty(source.shape, dtype)
-            self.copy(source, dense)
-            self.download(dense, target)
-        elif source.size:
-            with self.runtime.current():
-                self.runtime.copy(target.ctypes.data, _address(source), target.nbytes)
-            self.synchronize()
+        if target.dtype.name in ITEM_SIZES:
+            self.start_download(source, target)()
+            return
+        known = np.empty(source.shape, "int32" if source.dtype == "int32" else "float32")
+        self.download(source, known)
+        target[...] = known
+
+    def start_download(self, source: View, target: NDArray[Any]) -> Callable[[], None]:
+        if not source.size:
+            return lambda: None
+        if source.dtype != (dtype := target.dtype.name) or not source.is_dense():
+            source, scattered = self.empty(source.shape, dtype), source
+            self.copy(scattered, source)
+        with self.runtime.current():
+            arrive = self.runtime.start_download(
+                target.reshape(-1).view(np.uint8), _address(source)
+            )
+
+        def wait() -> None:
+            arrive()
+            self.suspects.examine(target)
+
+        return wait
 
     def copy(self, source: View, target: View) -> None:
         runtime = self.runtime
@@ -106,6 +121,10 @@ class CudaDevice(Backend):
     def export(self, view: View, owner: object, request: dict[str, Any]) -> Any:
         with self.runtime.current():
             return self.runtime.export(_address(view), view, owner, request)
+
+    def borrow(self, array: Any) -> View:
+        with self.runtime.current():
+            return self.runtime.borrow(array).view()
 
 
 def _address(view: View) -> int:

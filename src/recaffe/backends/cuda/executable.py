@@ -11,6 +11,7 @@ from recaffe.backends.base import Timing
 from recaffe.backends.cuda.launch import Launch
 from recaffe.backends.cuda.order import Access, dependencies
 from recaffe.backends.pipeline import Executable
+from recaffe.graph.passes.layout import Buffer
 from recaffe.graph.tensor import Origin
 from recaffe.graph.views import View
 
@@ -79,5 +80,7 @@ class _Placement:
         return self._runtime.record_timed([work.launches for work in self._work], self._address)
 
     def _address(self, view: View) -> int:
-        buffer = view.memory
-        return int(self._starts[buffer.slot] + buffer.offset + view.offset * view.item_size)
+        memory = view.memory
+        is_planned = isinstance(memory, Buffer)
+        start = self._starts[memory.slot] + memory.offset if is_planned else memory.address
+        return int(start + view.offset * view.item_size)

@@ -6,6 +6,7 @@ from cupy.cuda import nvrtc
 
 from recaffe import cache
 from recaffe.backends.cuda.libraries import find
+from recaffe.backends.cuda.tensor_cores.instructions import has_warpgroups
 from recaffe.errors import DeviceError
 
 
@@ -17,7 +18,12 @@ def version() -> str:
 
 def machine_code(source: str, capability: int) -> bytes:
     """A cubin for a compute capability such as 90. Other threads run meanwhile."""
-    options = [f"--gpu-architecture=sm_{capability}", "--std=c++17"]
+    # Instructions that later cards lack need the suffix.
+    options = [
+        f"--gpu-architecture=sm_{capability}{'a' * has_warpgroups(capability)}",
+        "--std=c++17",
+        "--disable-warnings",
+    ]
     key = f"NVRTC {version()} {options}\n{source}"
     code = cache.load("cuda", key)
     if code is None:

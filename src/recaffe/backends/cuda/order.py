@@ -17,7 +17,7 @@ Access = tuple[Sequence[View], Sequence[View], Sequence[View]]
 # The driver's cost for each branch of a graph outgrows the gain in longer programs.
 _MOST_FREE_STEPS = 150
 # A step that moves more than this fills the device by itself.
-_LARGE_STEP_BYTES = 8 << 20
+LARGE_STEP_BYTES = 8 << 20
 _SMALL_BUFFER_BYTES = 5 << 20
 
 
@@ -31,7 +31,7 @@ def dependencies(accesses: Sequence[Access], address: Addresses) -> list[list[in
     if len(after) <= _MOST_FREE_STEPS:
         return after
     sizes = [sum(v.size * v.item_size for v in [*reads, *writes]) for reads, writes, _ in accesses]
-    follows_large = [size > _LARGE_STEP_BYTES for size in sizes]
+    follows_large = [size > LARGE_STEP_BYTES for size in sizes]
     leads_to_large = follows_large.copy()
     for number, earlier in enumerate(after):
         follows_large[number] |= any(follows_large[other] for other in earlier)

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from recaffe.graph import ops
+from recaffe.backends.convolution.problem import AnyConvolution
+from recaffe.backends.convolution.winograd import Matrix
 from recaffe.graph.ops import Op, Shape, Window
-from recaffe.graph.views import Order
-
-AnyConvolution = ops.Convolution | ops.ConvolutionDataGradient | ops.ConvolutionWeightGradient
-Matrix = tuple[tuple[float, ...], ...]
 
 
-@dataclass(frozen=True)
-class Arrange(Op):
-    """A copy that is dense in `order`. Unlike a copy that layout makes, it can be prepared."""
-
-    order: Order
+def dense_window(kernel: Shape, stride: Shape) -> Window:
+    return Window(kernel, stride, (0,) * len(kernel), (1,) * len(kernel))
 
 
 @dataclass(frozen=True)
@@ -55,6 +49,17 @@ class Fold(Op):
 @dataclass(frozen=True)
 class Pointwise(Op):
     """(N, groups * K, *size) and matrices (groups, K, M) give (N, groups * M, *size)."""
+
+
+@dataclass(frozen=True)
+class Implicit(Op):
+    """Pointwise of Unfold, by our kernel on the tensor cores, with nothing stored in between.
+
+    A third input, if there is one, scales each channel of the result. Integer sums need that
+    before they are stored. A negative dilation walks the window backwards.
+    """
+
+    window: Window
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import cupy
@@ -19,20 +18,11 @@ from numpy.typing import NDArray
 from recaffe.backends.base import Memory, OutOfMemory
 from recaffe.backends.cuda import cublas, cudnn, cudnn_api, driver, nvrtc
 from recaffe.backends.cuda.launch import Addresses, Call, Launch
-from recaffe.backends.cuda.uploads import Uploads
+from recaffe.backends.cuda.memory import Allocation, Borrowed
+from recaffe.backends.cuda.transfers import Transfers
 from recaffe.backends.gpu.dialect import CUDA
 from recaffe.errors import DeviceError
 from recaffe.graph.views import View
-
-_LEAST_CAPABILITY = 75
-
-
-@dataclass(frozen=True, eq=False)
-class Allocation:
-    address: int
-    nbytes: int
-    # Gives the memory back when it is dropped.
-    owner: Any
 
 
 class Runtime:
@@ -43,11 +33,6 @@ class Runtime:
         self.units: int = facts["multiProcessorCount"]
         self.capability: int = 10 * facts["major"] + facts["minor"]
         self.total_bytes: int = facts["totalGlobalMem"]
-        if self.capability < _LEAST_CAPABILITY:
-            raise DeviceError(
-                f"CUDA 13 needs compute capability {_LEAST_CAPABILITY / 10} or more, and the "
-                f"{self.model} has {self.capability / 10}; use it through recaffe[opencl]"
-            )
         self.versions = {
             "CUDA driver": str(cuda.runtime.driverGetVersion()),
             "NVRTC": nvrtc.version(),
@@ -59,7 +44,7 @@ class Runtime:
                 # It keeps step with the default stream, which CuPy and PyTorch use.
                 self.stream = cuda.Stream()
                 self._recorder = cuda.Stream(non_blocking=True)
-                self._uploads = Uploads(self.stream)
+                self._transfers = Transfers(self.stream)
                 self.cublas, self.cudnn = cublas.Cublas(), cudnn.Cudnn()
         except cuda.runtime.CUDARuntimeError as error:
             raise DeviceError(
@@ -91,10 +76,12 @@ class Runtime:
         return Allocation(pointer.ptr, size, pointer)
 
     def upload(self, target: int, source: NDArray[np.uint8]) -> None:
-        self._uploads.send(target, source)
+        self._transfers.send(target, source)
+
+    def start_download(self, target: NDArray[np.uint8], source: int) -> Callable[[], None]:
+        return self._transfers.fetch(target, source)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        """Either address may be the host's."""
         cuda.runtime.memcpyAsync(target, source, size, cuda.runtime.memcpyDefault, self.stream.ptr)
 
     def synchronize(self) -> None:
@@ -107,6 +94,12 @@ class Runtime:
             array = cupy.ndarray(view.shape, view.dtype, cuda.MemoryPointer(memory, 0))
             return array.__dlpack__(**request)
 
+    def borrow(self, array: Any) -> Borrowed:
+        """Another library's array, where it lies. Our stream waits for whatever fills it."""
+        with self.stream:
+            seen = cupy.from_dlpack(array)
+        return Borrowed(seen.data.ptr, seen.shape, seen.strides, seen.dtype.name, seen)
+
     def load(self, launches: Iterable[Launch]) -> None:
         """Compile the kernels that are new, each by itself so that the cache serves any net."""
         new = {x.name: x for x in launches if not (isinstance(x, Call) or x.name in self._kernels)}
@@ -118,7 +111,10 @@ class Runtime:
             for name, code in zip(new, codes, strict=True):
                 module = cuda.Module()
                 module.load(code)
-                self._kernels[name] = module.get_function(name)
+                self._kernels[name] = kernel = module.get_function(name)
+                if size := new[name].shared_bytes:
+                    limit = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    cuda.driver.funcSetAttribute(kernel.ptr, limit, size)
 
     def start(self, launches: Iterable[Launch], address: Addresses, stream: Any = None) -> None:
         stream = stream or self.stream
@@ -127,8 +123,8 @@ class Runtime:
                 launch.start(address, stream.ptr)
                 continue
             values = [np.uint64(address(x)) if isinstance(x, View) else x for x in launch.arguments]
-            kernel = self._kernels[launch.name]
-            kernel(launch.groups, (launch.group_size,), tuple(values), stream=stream)
+            sizes = launch.groups, (launch.group_size,)
+            self._kernels[launch.name](*sizes, tuple(values), launch.shared_bytes, stream)
 
     def record(
         self, work: Sequence[Sequence[Launch]], address: Addresses, after: Sequence[Sequence[int]]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Protocol
 
 from recaffe.backends.base import Compiler, OutOfMemory
-from recaffe.backends.cuda import own_ops
+from recaffe.backends.convolution.problem import AnyConvolution, ConvolutionProblem
+from recaffe.backends.convolution.trials import FAILED, Trial
+from recaffe.backends.cuda import int8, own_ops
 from recaffe.backends.cuda.calls import Libraries
-from recaffe.backends.cuda.convolutions import Convolution, Method, Writer, methods
-from recaffe.backends.cuda.trials import FAILED, Result, Trials
+from recaffe.backends.cuda.convolutions import Writer
+from recaffe.backends.cuda.methods import Engines, Method, methods
+from recaffe.backends.cuda.trials import StepTrials
 from recaffe.backends.gpu.kernel import Target
 from recaffe.backends.tuning import Tuner
 from recaffe.graph import functions as fn
@@ -17,7 +19,7 @@ from recaffe.graph import ops
 from recaffe.graph.passes.fold import stable_values
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.passes.prune import rewrite
-from recaffe.graph.tensor import Function, Graph, Node, Tensor
+from recaffe.graph.tensor import Function, Node, Tensor
 from recaffe.graph.views import View, channels_last, dense_strides
 
 
@@ -25,10 +27,10 @@ class Chooser(Protocol):
     """What selection needs of the compiler that it selects for."""
 
     dtype: str
-    tensor_cores: bool
+    engines: Engines
     target: Target
     tuner: Tuner
-    trials: Trials
+    trials: StepTrials
     libraries: Libraries
 
     def for_trial(self) -> Compiler: ...
@@ -41,9 +43,12 @@ _LEAST_WORTH_CASTING = 1 << 26
 class Selection:
     def __init__(self, compiler: Chooser, function: Function) -> None:
         self._compiler, self._function, self._dtype = compiler, function, compiler.dtype
+        self._writer = Writer(compiler.target, self._dtype, self._choose)
         self._stable = stable_values(function) if function.stable else set()
         self._permutes: dict[Tensor, Node] = {}
         self._narrow_results: set[Tensor] = set()
+        # Products of bytes, which are written together with the map that scales them.
+        self._unscaled: dict[Tensor, Node] = {}
 
     def run(self) -> Function:
         return rewrite(self._function, self._rule)
@@ -53,22 +58,25 @@ class Selection:
         if isinstance(op, ops.Permute):
             self._permutes[output] = node
         if isinstance(op, ops.Map):
+            if node.inputs and node.inputs[0] in self._unscaled:
+                return int8.scaled_product(self._unscaled[node.inputs[0]], node.inputs[1], output)
             return self._with_narrow_bias(node)
-        if not isinstance(op, own_ops.AnyConvolution | ops.MatrixProduct):
+        if not isinstance(op, AnyConvolution | ops.MatrixProduct):
             return None
         a, b = node.inputs
         if 0 in a.shape + b.shape + output.shape:
             return output.graph.full(output.shape, 0).astype(output.dtype)
+        if b.dtype == "int8":
+            self._unscaled[output] = node
+            return None
         if isinstance(op, ops.MatrixProduct):
             is_small = a.size * b.shape[1] < _LEAST_WORTH_CASTING and b not in self._stable
             dtype = "float32" if is_small and a.dtype == b.dtype == "float32" else self._dtype
             return self._cast(a, dtype) @ self._cast(b, dtype)
-        problem = Convolution.of(op, a.shape, b.shape, output.shape)
-        choose = functools.partial(self._choose, stable=b in self._stable)
-        result = Writer(self._compiler.target, self._dtype, choose).write(
-            problem, choose(problem), a, b
-        )
-        if result.dtype != "float32":
+        problem = ConvolutionProblem.of(node, self._dtype, b in self._stable)
+        method = self._choose(problem)
+        result = self._writer.write(problem, method, a, b)
+        if result.dtype != "float32" and method.name != "implicit":
             self._narrow_results.add(result)
         return result.astype(output.dtype)
 
@@ -90,15 +98,15 @@ class Selection:
         inputs = result, bias.astype(result.dtype)
         return output.graph.apply(node.op, inputs, output.shape, output.dtype)
 
-    def _choose(self, problem: Convolution, stable: bool) -> Method:
-        compiler = self._compiler
-        candidates = methods(problem, self._dtype, compiler.tensor_cores)
+    def _choose(self, problem: ConvolutionProblem) -> Method:
+        candidates = methods(problem, self._compiler.engines)
         while not self._applies(problem, candidates[0]):
             candidates = candidates[1:]
-        measure = functools.partial(self._measure, problem, stable)
-        return compiler.tuner.choose(f"{problem} stable={stable}", candidates, measure)
+        return self._compiler.tuner.choose(
+            str(problem), candidates, lambda method: self._measure(problem, method)
+        )
 
-    def _applies(self, problem: Convolution, method: Method) -> bool:
+    def _applies(self, problem: ConvolutionProblem, method: Method) -> bool:
         if method.name != "cudnn":
             return True
         op = own_ops.LibraryConvolution(problem.op)
@@ -106,25 +114,23 @@ class Selection:
         views = [View(None, 0, s, dense_strides(s, order), self._dtype) for s in problem.shapes]
         return self._compiler.libraries.supports(Step(op, views[:2], views[2:], ()))
 
-    def _measure(self, problem: Convolution, stable: bool, method: Method) -> Result:
+    def _measure(self, problem: ConvolutionProblem, method: Method) -> Trial:
         """Time the method alone, between the layouts and with the epilogue that are usual."""
         if not self._applies(problem, method):
             return FAILED
-        compiler, graph = self._compiler, Graph()
-        last, (first, second, result) = channels_last(len(problem.x)), problem.shapes
-        layouts = [(first, last, self._dtype), (second, None, "float32")]
-        if problem.is_for_weights:
-            layouts[1] = second, last, self._dtype
-        layouts.append(((result[1], *[1] * len(result[2:])), None, self._dtype))
-        a, b, bias = inputs = [graph.input(shape, dtype) for shape, _, dtype in layouts]
-        choose = functools.partial(self._choose, stable=stable)
-        y = Writer(compiler.target, self._dtype, choose).write(problem, method, a, b)
-        if not problem.is_for_weights:
-            is_inference = stable and problem.is_forward
-            y = fn.relu(y + bias).astype(y.dtype) if is_inference else y
-        function = Function(inputs, graph.nodes, [y], stable=frozenset([b] * stable))
+
+        def write(a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+            y = self._writer.write(problem, method, a, b)
+            is_inference = problem.stable and problem.direction == "forward"
+            return fn.relu(y + bias).astype(y.dtype) if is_inference else y
+
+        trials, dtype, result = self._compiler.trials, self._dtype, problem.shapes[2]
+        channels = (result[1], *[1] * len(result[2:]))
         try:
-            views = [compiler.trials.noise(s, dense_strides(s, o), t) for s, o, t in layouts]
-            return compiler.trials.of_program(compiler.for_trial().compile(function, views), views)
+            second = dtype if problem.direction == "weights" else "float32"
+            views = trials.operands(problem, (dtype, second))
+            views.append(trials.filled(View(None, 0, channels, dense_strides(channels), dtype)))
+            program = trials.compile(self._compiler.for_trial(), views, write, problem.stable)
+            return trials.time(program, views)
         except OutOfMemory:
             return FAILED

@@ -6,7 +6,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from recaffe.backends.cuda.own_ops import FromTiles, Matrix, ToTiles
+from recaffe.backends.convolution.winograd import Matrix
+from recaffe.backends.cuda.own_ops import FromTiles, ToTiles
 from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
 from recaffe.backends.gpu.walk import Epilogue, Walk
 from recaffe.graph.ops import Shape

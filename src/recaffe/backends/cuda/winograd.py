@@ -1,26 +1,22 @@
 """Convolutions of stride 1 with fewer multiplications, by Winograd's method.
 
 Filters and tiles of the image are taken to a few points, where convolving is one matrix product
-for each point. With A, G and B from `_matrices`, y = A' (G w * B x) and dw = G' (A dy * B x).
+for each point. In the letters of Lavin and Gray, y = A' (G w * B x) and dw = G' (A dy * B x).
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from recaffe.backends.cuda.own_ops import FromTiles, Matrix, ToTiles
+from recaffe.backends.convolution.winograd import Matrix, matrices, transposed
+from recaffe.backends.cuda.own_ops import FromTiles, ToTiles
 from recaffe.backends.gpu.kernel import ceil_div
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.tensor import Tensor
 
 # More points lose more bits. These stay within about 1e-5 of the largest result.
 _MOST_POINTS = {1: (8,), 2: (8, 8), 3: (4, 6, 6)}
-_POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)
-_BEST_FIVE = (0, 0.75, -0.75, 1.5, -1.5)
 
 
 def tile_sizes(window: Window, size: Shape) -> list[Shape]:
@@ -45,23 +41,23 @@ def image_tiles(
     x: Tensor, kernel: Shape, pad: Shape, size: Shape, tile: Shape, groups: int
 ) -> Tensor:
     """B x, for an output of `size`, as (points * groups, tiles, channels)."""
-    matrices = tuple([b for _, _, b in map(_matrices, tile, kernel)])
-    return _to_tiles(x, ToTiles(matrices, tuple(map(ceil_div, size, tile)), tile, pad), groups)
+    each = tuple([axis.input for axis in map(matrices, tile, kernel)])
+    return _to_tiles(x, ToTiles(each, tuple(map(ceil_div, size, tile)), tile, pad), groups)
 
 
 def gradient_tiles(g: Tensor, kernel: Shape, tile: Shape, groups: int) -> Tensor:
     """A dy, in the same form."""
-    matrices = tuple([a for a, _, _ in map(_matrices, tile, kernel)])
+    each = tuple([transposed(axis.output) for axis in map(matrices, tile, kernel)])
     counts = tuple(map(ceil_div, g.shape[2:], tile))
-    return _to_tiles(g, ToTiles(matrices, counts, tile, (0,) * len(tile)), groups)
+    return _to_tiles(g, ToTiles(each, counts, tile, (0,) * len(tile)), groups)
 
 
 def filter_tiles(weights: Tensor, tile: Shape, groups: int, backward: bool) -> Tensor:
     """G w, as (points * groups, channels that are read, channels that are written)."""
-    rank, matrices = len(tile), [g for _, g, _ in map(_matrices, tile, weights.shape[2:])]
+    rank, each = len(tile), [axis.weights for axis in map(matrices, tile, weights.shape[2:])]
     if backward:
-        matrices = [tuple([row[::-1] for row in matrix]) for matrix in matrices]
-    op = ToTiles(tuple(matrices), (1,) * rank, (1,) * rank, (0,) * rank)
+        each = [tuple([row[::-1] for row in matrix]) for matrix in each]
+    op = ToTiles(tuple(each), (1,) * rank, (1,) * rank, (0,) * rank)
     if not backward:
         return _to_tiles(weights.permute((1, 0, *range(2, rank + 2))), op, groups)
     points, outputs, inputs = (tiles := _to_tiles(weights, op, 1)).shape
@@ -69,11 +65,12 @@ def filter_tiles(weights: Tensor, tile: Shape, groups: int, backward: bool) -> T
 
 
 def image_from(products: Tensor, kernel: Shape, tile: Shape, shape: Shape) -> Tensor:
-    return _from_tiles(products, [a for a, _, _ in map(_matrices, tile, kernel)], shape)
+    return _from_tiles(products, [axis.output for axis in map(matrices, tile, kernel)], shape)
 
 
 def filter_from(products: Tensor, tile: Shape, shape: Shape) -> Tensor:
-    return _from_tiles(products, [g for _, g, _ in map(_matrices, tile, shape[2:])], shape)
+    each = [transposed(axis.weights) for axis in map(matrices, tile, shape[2:])]
+    return _from_tiles(products, each, shape)
 
 
 def _to_tiles(x: Tensor, op: ToTiles, groups: int) -> Tensor:
@@ -82,23 +79,7 @@ def _to_tiles(x: Tensor, op: ToTiles, groups: int) -> Tensor:
     return x.graph.apply(op, [x], (points, groups, *rest)).reshape((points * groups, *rest))
 
 
-def _from_tiles(products: Tensor, transposes: Sequence[Matrix], shape: Shape) -> Tensor:
-    points, channels = math.prod(map(len, transposes)), products.shape[-1]
+def _from_tiles(products: Tensor, each: Sequence[Matrix], shape: Shape) -> Tensor:
+    points, channels = math.prod([len(matrix[0]) for matrix in each]), products.shape[-1]
     tiles = (points, shape[1] // channels, products.size // (points * shape[1]), channels)
-    op = FromTiles(tuple([tuple(zip(*matrix, strict=True)) for matrix in transposes]))
-    return products.graph.apply(op, [products.reshape(tiles)], shape)
-
-
-@functools.cache
-def _matrices(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
-    """Toom and Cook's: A and G evaluate polynomials, and B is the transpose of interpolation."""
-    count = outputs + taps - 1
-    points = np.array(_BEST_FIVE if count == 6 else _POINTS[: count - 1], float)
-
-    def evaluation(terms: int) -> Matrix:
-        # The last point is infinity, where the highest term is all that counts.
-        rows = [*np.vander(points, terms, increasing=True), np.eye(terms)[-1]]
-        return tuple([tuple(row.tolist()) for row in rows])
-
-    inverse = np.linalg.inv(evaluation(count)).T.round(12)
-    return evaluation(outputs), evaluation(taps), tuple(map(tuple, inverse.tolist()))
+    return products.graph.apply(FromTiles(tuple(each)), [products.reshape(tiles)], shape)

@@ -26,13 +26,17 @@ FUNCTION float limit(float x, float low, float high) { return fmin(fmax(x, low),
 #define from_int32(x) ((float)(x))
 #define from_uint8(x) ((float)(x))
 #define from_int8(x) ((float)(x))
-FUNCTION uchar to_uint8(float x) { return (uchar)rint(limit(x, 0.0f, 255.0f)); }
-FUNCTION signed char to_int8(float x) { return (signed char)rint(limit(x, -128.0f, 127.0f)); }
+// Adding 1.5 * 2^23 rounds into the lowest bits, at several times the speed of a conversion.
+#define ROUNDED_BITS(x) as_uint((x) + 12582912.0f)
+FUNCTION uchar to_uint8(float x) { return (uchar)ROUNDED_BITS(limit(x, 0.0f, 255.0f)); }
+FUNCTION signed char to_int8(float x) { return (signed char)ROUNDED_BITS(limit(x, -128.0f, 127.0f)); }
 FUNCTION float from_bfloat16(ushort bits) { return as_float((uint)bits << 16); }
+#ifndef ROUNDS_TO_BFLOAT16
 FUNCTION ushort to_bfloat16(float x) {
     uint bits = as_uint(x);
     return x != x ? 0x7FC0 : (ushort)((bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16);
 }
+#endif
 
 // loadN_T(p, x) and storeN_T(p, x) move N aligned elements between memory and an array of floats.
 #define ACCESS_1(T) \
@@ -72,9 +76,22 @@ FUNCTION ushort to_bfloat16(float x) {
         *(GLOBAL uint4*)p = v; \
     }
 
+#define ACCESS_BYTES(T, Vector) ACCESS_1(T) ACCESS_4(T, Vector) \
+    FUNCTION void load8_##T(GLOBAL const stored_##T* p, float* x) { \
+        uint2 v = *(GLOBAL const uint2*)p; \
+        EACH(i, 8) x[i] = from_##T((stored_##T)((i < 4 ? v.x : v.y) >> i % 4 * 8)); \
+    } \
+    FUNCTION void store8_##T(GLOBAL stored_##T* p, const float* x) { \
+        uint words[2] = {0, 0}; \
+        EACH(i, 8) words[i / 4] |= (uint)(uchar)to_##T(x[i]) << i % 4 * 8; \
+        uint2 v; \
+        v.x = words[0]; v.y = words[1]; \
+        *(GLOBAL uint2*)p = v; \
+    }
+
 ACCESS(float32, float4)
 ACCESS(int32, int4)
-ACCESS(uint8, uchar4)
-ACCESS(int8, char4)
+ACCESS_BYTES(uint8, uchar4)
+ACCESS_BYTES(int8, char4)
 ACCESS_HALVES(float16)
 ACCESS_HALVES(bfloat16)

@@ -1,6 +1,6 @@
 // The words that kernels are written in, for NVRTC. No header is needed.
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL __shared__
@@ -31,3 +31,12 @@ FUNCTION ushort to_float16(float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
 }
+
+#if __CUDA_ARCH__ >= 800
+#define ROUNDS_TO_BFLOAT16
+FUNCTION ushort to_bfloat16(float x) {
+    ushort bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+#endif

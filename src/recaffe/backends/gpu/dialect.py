@@ -12,6 +12,9 @@ class _Compilable(Protocol):
     @property
     def source(self) -> str: ...
 
+    @property
+    def definitions(self) -> tuple[str, ...]: ...
+
 
 @functools.cache
 def source_file(package: str, name: str) -> str:
@@ -27,7 +30,8 @@ class Dialect(NamedTuple):
     def program(self, launches: Iterable[_Compilable]) -> str:
         """A translation unit with the kernel of each launch, once."""
         headers = [source_file(__package__, name) for name in (self.header, "common.h")]
-        return "\n".join([*headers, *dict.fromkeys(launch.source for launch in launches)])
+        parts = [part for launch in launches for part in (*launch.definitions, launch.source)]
+        return "\n".join([*headers, *dict.fromkeys(parts)])
 
 
 # A view is passed as two arguments: a buffer, and the distance in bytes to its first element.

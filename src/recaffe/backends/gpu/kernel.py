@@ -38,13 +38,15 @@ class Target(NamedTuple):
     # A power of two, 32 or more.
     group_size: int = 256
     alarm: Alarm | None = None
+    # Whether to begin at the far end, which the kernel before has left in the cache.
+    backwards: bool = False
 
 
 class Launch(NamedTuple):
     """`groups` of `group_size` threads run the function `name`, which `source` defines.
 
-    Equal names mean equal source. Local memory is static. A view among the arguments stands for
-    a pointer to its first element, and the NumPy scalars have their parameters' types.
+    Equal names mean equal source. A view among the arguments stands for a pointer to its first
+    element, and the NumPy scalars have their parameters' types.
     """
 
     label: str
@@ -53,6 +55,9 @@ class Launch(NamedTuple):
     groups: tuple[int, int, int]
     group_size: int
     arguments: tuple[Argument, ...]
+    # For CUDA alone: local memory besides the static, and functions that `source` calls.
+    shared_bytes: int = 0
+    definitions: tuple[str, ...] = ()
 
 
 class Kernel:
@@ -100,6 +105,11 @@ class Kernel:
         multiplier = (((1 << shift) - value) << 32) // value + 1
         return f"divide({{}}, {self.word(multiplier)}, {self.word(shift)})"
 
+    def in_turn(self, counter: str, last: int) -> str:
+        """The counter, or for a target that goes backwards, its distance from `last`."""
+        mask, base = (-1, last + 1) if self.target.backwards else (0, 0)
+        return f"(((index_t){counter} ^ {self.index(mask)}) + {self.index(base)})"
+
     def watch(self, value: str) -> str:
         """A statement that raises the target's alarm, if it has one, when `value` overflows."""
         if self.target.alarm is None:
@@ -115,13 +125,18 @@ class Kernel:
         groups: tuple[int, ...],
         group_size: int = 0,
         macros: Mapping[str, object] | None = None,
+        residents: int = 0,
     ) -> Launch:
-        """`macros`, like those of `body`, hold for this kernel alone. A key may be `F(x)`."""
+        """`macros`, like those of `body`, hold for this kernel alone. A key may be `F(x)`.
+
+        On CUDA, `residents` limits its registers so that that many groups share a multiprocessor.
+        """
+        bounds = f"GROUP_SIZE, {residents}" if residents else "GROUP_SIZE"
         group_size = group_size or self.target.group_size
         macros = {"GROUP_SIZE": group_size, **(macros or {})}
         lines = [f"#define {key} {_macro_text(value)}" for key, value in macros.items()]
         lines += [
-            f"KERNEL(GROUP_SIZE) @({', '.join(self._parameters)}) {{",
+            f"KERNEL({bounds}) @({', '.join(self._parameters)}) {{",
             f"typedef {'wide_t' if self._is_wide else 'uint'} index_t;",
             *filter(None, self._statements),
             body,
@@ -138,9 +153,11 @@ class Kernel:
         self, body: str, count: int, width: int = 1, macros: Mapping[str, object] | None = None
     ) -> Launch:
         """Run `body` once for each `i` below `count` that is a multiple of `width`."""
-        start = f"const index_t i = ((index_t)GROUP_X * GROUP_SIZE + THREAD) * {width};"
+        groups = ceil_div(count, width * self.target.group_size)
+        group = self.in_turn("GROUP_X", groups - 1)
+        start = f"const index_t i = ({group} * GROUP_SIZE + THREAD) * {width};"
         body = f"{start}\nif (i >= {self.index(count)}) return;\n{body}"
-        return self.launch(body, (ceil_div(count, width * self.target.group_size),), 0, macros)
+        return self.launch(body, (groups,), 0, macros)
 
     def _scalar(self, kind: str, value: np.generic, name: str) -> str:
         name = name or f"a{len(self._arguments)}"

@@ -118,9 +118,10 @@ float totals[{count}];
 EACH(n, {count}) totals[n] = {"0.0f" if op.kind == "sum" else "as_float(0xFF800000u)"};
 if (result < {results}) {{
     _Pragma("unroll 4")
-    for (index_t term = ((index_t)GROUP_Y * {sharers} + sharer) * {step};
-         term < {kernel.index(self._terms * step)};
-         term += {kernel.index(splits * self._sharers * step)}) {{
+    for (index_t turn = ((index_t)GROUP_Y * {sharers} + sharer) * {step};
+         turn < {kernel.index(self._terms * step)};
+         turn += {kernel.index(splits * self._sharers * step)}) {{
+        const index_t term = {kernel.in_turn("turn", (self._terms - 1) * step)};
         {walk.evaluate(op.expression, self._inputs)}
         {walk.lanewise(" ".join(additions))}
     }}

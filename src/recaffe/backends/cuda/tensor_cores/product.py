@@ -1,0 +1,171 @@
+"""Launches of product.cu."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from recaffe.backends.cuda.launch import ALIGNMENT
+from recaffe.backends.cuda.tensor_cores import instructions
+from recaffe.backends.cuda.tensor_cores.tiling import BLOCK_BYTES, Sizes, Tiling
+from recaffe.backends.gpu.dialect import source_file
+from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
+from recaffe.backends.gpu.templates import epilogue_macros, storing
+from recaffe.backends.gpu.total import stacked_scratch, total_launch
+from recaffe.backends.gpu.walk import Epilogue, Walk
+from recaffe.graph.ops import Window
+from recaffe.graph.passes.layout import Step
+from recaffe.graph.views import View
+
+# A thread stores at least this many neighbouring columns at once.
+COLUMN_MULTIPLE = 4
+
+
+class Product(NamedTuple):
+    """a b, where `b` is (batch, terms, columns) and the epilogue's views (batch, *rows, columns).
+
+    Without a window, `a` is (batch, rows, terms). With one it is (batch, images, *size, channels),
+    and a row's terms are what the window sees, tap by tap.
+    """
+
+    a: View
+    b: View
+    epilogue: Epilogue
+    window: Window | None = None
+
+    @property
+    def sizes(self) -> Sizes:
+        batch, *rows, columns = self.epilogue.outputs[0].shape
+        return Sizes(batch, math.prod(rows), columns, self.b.shape[1], self.a.item_size)
+
+    @property
+    def is_supported(self) -> bool:
+        """Operands are copied in aligned chunks, and only float32 is transposed on the way."""
+        operands = self.a, self.b.permute((0, 2, 1))
+        return self.b.shape[2] % COLUMN_MULTIPLE == 0 and all(
+            lies_in_chunks(view, len(view.shape) - 1)
+            or (view.dtype == "float32" and len(view.shape) == 3 and lies_in_chunks(view, 1))
+            for view in operands
+        )
+
+
+def lies_in_chunks(view: View, axis: int) -> bool:
+    """Whether it can be read along `axis`, 16 aligned bytes at a time."""
+    others = [s for n, s in enumerate(view.broadcast_strides(len(view.shape))) if n != axis]
+    counts = view.offset, view.shape[axis], *others
+    return view.strides[axis] == 1 and not any(n * view.item_size % ALIGNMENT for n in counts)
+
+
+def launches(
+    target: Target, capability: int, product: Product, tiling: Tiling, step: Step
+) -> list[Launch]:
+    """May add scratch to the step."""
+    if tiling.parts == 1:
+        return [_launch(target, capability, product, tiling)]
+    shape = product.epilogue.outputs[0].shape
+    partials = stacked_scratch(step, tiling.parts, shape, tuple(range(len(shape))))
+    first = _launch(target, capability, product._replace(epilogue=storing(partials)), tiling, 1)
+    return [first, total_launch(target, partials, product.epilogue)]
+
+
+def _launch(
+    target: Target, capability: int, product: Product, tiling: Tiling, first_axis: int = 0
+) -> Launch:
+    """With a `first_axis` of 1, the epilogue's views have the parts as axis 0."""
+    a, b, epilogue, window = product
+    shape = epilogue.outputs[0].shape
+    batch, *places, columns = shape[first_axis:]
+    sizes = Sizes(batch, math.prod(places), columns, b.shape[1], a.item_size)
+    kernel = Kernel(target, "product", [a, b, *epilogue.operands, *epilogue.outputs])
+    kernel.pointer(a, "a")
+    kernel.pointer(b, "b")
+    for name in ("rows", "columns", "terms"):
+        kernel.index(getattr(sizes, name), name)
+    tiles, blocks = tiling.tiles(sizes), ceil_div(sizes.blocks, tiling.parts)
+    groups = min(tiles, target.units * tiling.residents)
+    for name, value in {"tiles": tiles, "groups": groups, "blocks": blocks}.items():
+        kernel.word(value, name)
+
+    is_split, is_across = a.dtype == "float32", not lies_in_chunks(b, 1)
+    kernel.index(b.strides[1], "b_stride")
+    width = 8 if columns % 8 == 0 and not is_split else COLUMN_MULTIPLE
+    last = len(shape) - 1
+    counters = {"part": range(first_axis), "batch": [first_axis]}
+    counters |= {"row": range(first_axis + 1, last), "column": [last]}
+    macros = {
+        "COLUMNS": tiling.columns,
+        "STAGES": tiling.stages,
+        "IS_SPLIT": is_split,
+        "SUM": instructions.sum_type(a.dtype),
+        "MULTIPLY": f"multiply_{a.dtype}",
+        "RUNS_AT_ONCE": min(tiling.columns // 4, 32 if tiling.residents == 1 else 16) // width,
+        "LOCATE(tile)": _locate(kernel, sizes, tiling),
+        "B_ACROSS": is_across,
+        "B_START": f"batch * {kernel.index(b.strides[0])} + column * {kernel.index(b.strides[2])}",
+        **(_windows(kernel, a, window, places) if window else _matrix(kernel, a)),
+        **epilogue_macros(Walk(kernel, shape, counters, width), epilogue),
+    }
+    body = source_file(__package__, "product.cu")
+    launch = kernel.launch(body, (groups,), 2 * tiling.rows, macros, tiling.residents)
+    # Splitting makes two planes of `b`, and fills one pair of them while the other is read.
+    lines = tiling.stages * (tiling.rows + tiling.columns) + 4 * tiling.columns * is_split
+    return launch._replace(
+        shared_bytes=lines * BLOCK_BYTES,
+        definitions=instructions.definitions(a.dtype, tiling.columns, capability),
+    )
+
+
+def _locate(kernel: Kernel, sizes: Sizes, tiling: Tiling) -> str:
+    """Tiles that share rows of `a` are neighbours, so that they find those in the cache."""
+    across, down = ceil_div(sizes.columns, tiling.columns), ceil_div(sizes.rows, tiling.rows)
+    return f"""
+const index_t number = {kernel.in_turn("tile", tiling.tiles(sizes) - 1)};
+const index_t band = {kernel.divisor(across).format("number")};
+const index_t plane = {kernel.divisor(down).format("band")};
+const index_t batch = {kernel.divisor(tiling.parts).format("plane")};
+const index_t part = plane - batch * {kernel.index(tiling.parts)};
+const index_t left = (number - band * {kernel.index(across)}) * COLUMNS;
+const index_t top = (band - plane * {kernel.index(down)}) * ROWS;"""
+
+
+def _matrix(kernel: Kernel, a: View) -> dict[str, object]:
+    batch, row, term = map(kernel.index, a.strides)
+    is_across = not lies_in_chunks(a, 2)
+    return {
+        "AXES": 1,
+        "A_ACROSS": is_across,
+        "A_ROW(start, corner)": f"start = batch * {batch} + row * {row}; corner[0] = 0;",
+        "A_TERM": f"const index_t offset = term{f' * {term}' * is_across};",
+        "A_INSIDE(corner)": "!corner[0]",
+    }
+
+
+def _windows(kernel: Kernel, a: View, window: Window, places: list[int]) -> dict[str, object]:
+    group, image, *strides = map(kernel.index, a.strides[:-1])
+    row = [f"index_t rest = row, above; start = batch * {group};"]
+    term = [
+        f"index_t tap = {kernel.divisor(a.shape[-1]).format('term')}, above, shift[AXES];",
+        f"index_t offset = term - tap * {kernel.index(a.shape[-1])};",
+    ]
+    inside = []
+    for axis, (size, stride, pad, dilation) in reversed([*enumerate(zip(*window, strict=True))]):
+        count = places[axis + 1]
+        row.append(f"""
+above = {kernel.divisor(count).format("rest")};
+corner[{axis}] = (rest - above * {kernel.index(count)}) * {kernel.index(stride)};
+corner[{axis}] -= {kernel.index(pad)};
+start += corner[{axis}] * {strides[axis]};
+rest = above;""")
+        term.append(f"""
+above = {kernel.divisor(size).format("tap") if axis else 0};
+shift[{axis}] = (tap - above * {kernel.index(size)}) * {kernel.index(dilation)};
+offset += shift[{axis}] * {strides[axis]};
+tap = above;""")
+        inside.append(f"corner[{axis}] + shift[{axis}] < {kernel.index(a.shape[axis + 2])}")
+    return {
+        "AXES": len(inside),
+        "A_ACROSS": False,
+        "A_ROW(start, corner)": f"{' '.join(row)} start += rest * {image};",
+        "A_TERM": " ".join(term),
+        "A_INSIDE(corner)": f"({' && '.join(inside)})",
+    }

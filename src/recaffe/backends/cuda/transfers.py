@@ -1,0 +1,97 @@
+"""Copies to and from the device that wait for nothing, through pinned memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from cupy import cuda
+
+from recaffe.backends.gpu import staging
+from recaffe.backends.gpu.staging import Bytes
+
+_SMALL_BYTES, _SMALL_LANES = 64 << 10, 64
+# A chunk crosses the bus while the next is copied. They are few, so that they stay in the cache.
+_CHUNK_BYTES, _CHUNK_LANES = 4 << 20, 4
+_LANDING_BYTES, _LANDINGS = 64 << 20, 4
+# Pinned memory is scarce, so larger results go the driver's slower way.
+_MOST_PINNED_RESULT_BYTES = 64 << 20
+
+
+class _Lane:
+    """Memory for one copy at a time."""
+
+    def __init__(self, allocate: Callable[[int], Any]) -> None:
+        self.done = cuda.Event(disable_timing=True)
+        self._allocate, self._memory, self._size = allocate, None, 0
+
+    def take(self, size: int) -> Any:
+        # This wait is also what keeps the host from running far ahead of the device.
+        self.done.synchronize()
+        if self._size < size:
+            self._memory, self._size = self._allocate(size), size
+        return self._memory
+
+
+class Transfers:
+    """Each copy takes effect in the order of `stream`."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._side = stream, cuda.Stream(non_blocking=True)
+        self._small, self._chunks = _ring(_SMALL_LANES, _pinned), _ring(_CHUNK_LANES, _pinned)
+        # Device memory that is not pooled, because two streams use it.
+        self._landings = _ring(_LANDINGS, cuda.Memory)
+        self._results = cuda.PinnedMemoryPool()
+
+    def send(self, target: int, source: Bytes) -> None:
+        stream, side = self._stream, self._side
+        if source.size <= _SMALL_BYTES or stream.done:
+            self._cross(target, source, stream)
+            return
+        # Earlier work may still read the target. The bus need not wait for that.
+        for start in range(0, source.size, _LANDING_BYTES):
+            part, lane = source[start : start + _LANDING_BYTES], next(self._landings)
+            landing = lane.take(part.size).ptr
+            self._cross(landing, part, side)
+            stream.wait_event(side.record(lane.done))
+            _copy(target + start, landing, part.size, stream)
+            stream.record(lane.done)
+
+    def fetch(self, target: Bytes, source: int) -> Callable[[], None]:
+        """Start a copy to the host, and return what waits for it."""
+        if target.size > _MOST_PINNED_RESULT_BYTES:
+            _copy(target.ctypes.data, source, target.size, self._stream)
+            self._stream.synchronize()
+            return lambda: None
+        pinned = np.frombuffer(self._results.malloc(target.size), np.uint8, target.size)
+        _copy(pinned.ctypes.data, source, target.size, self._stream)
+        done = self._stream.record(cuda.Event(disable_timing=True))
+
+        def wait() -> None:
+            done.synchronize()
+            staging.copy(target, pinned)
+
+        return wait
+
+    def _cross(self, target: int, source: Bytes, stream: Any) -> None:
+        lanes = self._small if source.size <= _SMALL_BYTES else self._chunks
+        for start in range(0, source.size, _CHUNK_BYTES):
+            chunk, lane = source[start : start + _CHUNK_BYTES], next(lanes)
+            pinned = lane.take(chunk.size)
+            staging.copy(pinned, chunk)
+            _copy(target + start, pinned.ctypes.data, chunk.size, stream)
+            stream.record(lane.done)
+
+
+def _ring(count: int, allocate: Callable[[int], Any]) -> Iterator[_Lane]:
+    return itertools.cycle([_Lane(allocate) for _ in range(count)])
+
+
+def _pinned(size: int) -> Bytes:
+    return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8, size)
+
+
+def _copy(target: int, source: int, size: int, stream: Any) -> None:
+    cuda.runtime.memcpyAsync(target, source, size, cuda.runtime.memcpyDefault, stream.ptr)
