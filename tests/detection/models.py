@@ -25,15 +25,18 @@ def write_weights(path, values, version=(0, 2, 0)):
     return path
 
 
-def random_weights(cfg, path, version=(0, 2, 0)):
+def random_weights(cfg, path, version=(0, 2, 0), as_opencv=False):
     random, parts = np.random.default_rng(0), [[]]
-    for _, shape, normalized in read_darknet(cfg).filters:
-        parts.append(random.normal(0, 0.3, shape[0]))
-        if normalized:
-            parts += [
-                random.uniform(*ends, shape[0]) for ends in ((0.5, 1.5), (-0.3, 0.3), (0.5, 2))
-            ]
-        parts.append(random.standard_normal(math.prod(shape), "f") / math.prod(shape[1:]) ** 0.5)
+    ranges = {"scales": (0.5, 1.5), "rolling_mean": (-0.3, 0.3), "rolling_variance": (0.5, 2)}
+    for stored in read_darknet(cfg, as_opencv=as_opencv).stored:
+        for key, shape in () if stored.shares else stored.shapes.items():
+            count = math.prod(shape)
+            if key == "weights":
+                parts.append(random.standard_normal(count, "f") / math.prod(shape[1:]) ** 0.5)
+            elif key == "biases":
+                parts.append(random.normal(0, 0.3, count))
+            else:
+                parts.append(random.uniform(*ranges[key], count))
     return write_weights(path, np.concatenate(parts, dtype="f"), version)
 
 

@@ -33,14 +33,20 @@ def corners(boxes: Floats) -> Floats:
 
 
 def by_anchor(values: Floats, head: YoloHead) -> Floats:
-    """(..., height, width, channels) as (..., height, width, anchors, 5 + classes)."""
+    """(..., height, width, channels) as (..., height, width, anchors, an anchor's values)."""
     if values.shape[-1] != head.channels:
         raise ShapeError(head.mismatch(values.shape[-1]))
-    return values.reshape((*values.shape[:-1], len(head.anchors), 5 + head.classes))
+    return values.reshape((*values.shape[:-1], len(head.anchors), head.first_class + head.classes))
 
 
 def probabilities(values: Floats, head: YoloHead) -> Floats:
     return values if head.activated else sigmoid(values)
+
+
+def objectness_of(cells: Floats, head: YoloHead) -> Floats:
+    """From `by_anchor` values, what each anchor's class probabilities are multiplied by."""
+    chances = probabilities(cells[..., head.first_class - 1], head)
+    return chances * (1 - sigmoid(cells[..., 1:8:2]).mean(-1)) if head.gaussian else chances
 
 
 def class_probabilities(values: Floats, head: YoloHead) -> Floats:
@@ -56,7 +62,7 @@ def decode(
 ) -> Floats:
     """The boxes at the (rows, columns, anchors) `places` of one image's `by_anchor` values."""
     row, column, anchor = places
-    values = cells[row, column, anchor, :4]
+    values = cells[row, column, anchor, : head.first_class - 1 : 1 + head.gaussian]
     grid = np.array(cells.shape[1::-1], np.float32)
     unit = grid if head.in_cells else np.array(input_size[::-1], np.float32)
     offsets = (probabilities(values[:, :2], head) - 0.5) * head.scale_xy + 0.5
@@ -77,10 +83,11 @@ def candidates(
 ) -> Candidates:
     """What scores above `threshold` in one image's (height, width, channels) head."""
     cells = by_anchor(values, head)
-    objectness = probabilities(cells[..., 4], head)
+    objectness = objectness_of(cells, head)
     # No score exceeds its objectness, so the other cells are never decoded.
     places = np.nonzero(objectness > threshold)
-    scores = class_probabilities(cells[places][:, 5:], head) * objectness[places][:, None]
+    classes = cells[places][:, head.first_class :]
+    scores = class_probabilities(classes, head) * objectness[places][:, None]
     passing = scores > threshold
     if best_class_only:
         passing &= np.arange(head.classes) == scores.argmax(1)[:, None]

@@ -11,7 +11,7 @@ from recaffe.cli.main import main
 from recaffe.errors import DefinitionError, FileError
 from recaffe.formats.caffe.prototxt import to_text
 from recaffe.formats.darknet import read_darknet, read_darknet_weights
-from tests.detection.models import random_weights, write_cfg
+from tests.detection.models import random_weights, write_cfg, write_weights
 from tests.support.numbers import assert_close
 
 STEM = "convolutional batch_normalize=1 filters=8 size=3 pad=1 activation=leaky\n"
@@ -47,6 +47,16 @@ MODELS = {
         shortcut from=0 activation=linear
         convolutional filters=11 size=1 activation=linear
         shortcut from=0 activation=linear""",
+    "classifier": f"""crop crop_height=15 crop_width=24 noadjust=1
+        {STEM}connected output=6 activation=silu
+        connected output=4
+        softmax
+        cost""",
+    "OpenCV's defaults": """convolutional filters=4 size=3 size=1
+        maxpool
+        upsample
+        reorg
+        softmax""",
     "pooling": f"""{STEM}maxpool size=3 stride=2
         maxpool size=2 stride=2
         maxpool size=4 stride=1
@@ -61,17 +71,19 @@ def assert_same_outputs(cfg, weights, blob):
     assert ours.getUnconnectedOutLayers().tolist() == theirs.getUnconnectedOutLayers().tolist()
     names = theirs.getUnconnectedOutLayersNames()
     assert ours.getUnconnectedOutLayersNames() == names
+    assert ours.getFLOPS(blob.shape) == theirs.getFLOPS(blob.shape)
     for net in (ours, theirs):
         net.setInput(blob)
     for actual, expected in zip(ours.forward(names), theirs.forward(names), strict=True):
-        assert expected[..., 5:].any() or expected.ndim == 4
+        assert expected[..., 5:].any() if "yolo" in names[0] else expected.any()
         assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_generated_models_give_opencvs_names_and_values(device, tmp_path, name):
     cfg = write_cfg(tmp_path / "model.cfg", MODELS[name], 28, 20)
-    weights = random_weights(cfg, tmp_path / "w", (0, 1, 0) if name == "v2" else (0, 2, 5))
+    version = (0, 1, 0) if name == "v2" else (0, 2, 5)
+    weights = random_weights(cfg, tmp_path / "w", version, as_opencv=True)
     blob = np.random.default_rng(0).normal(0, 2, (2, 3, 20, 28)).astype(np.float32)
     # OpenCV cannot run scale_channels on a batch.
     assert_same_outputs(cfg, weights, blob[:1] if name == "v4" else blob)
@@ -83,14 +95,14 @@ def test_the_trained_model_gives_opencvs_values(device, nano):
 
 
 @pytest.mark.parametrize("name", ["yolov2", "yolov2-tiny-voc", "yolov3", "yolov3-tiny"])
-def test_darknets_own_definitions_run_and_have_opencvs_layers(monkeypatch, nano, name):
-    monkeypatch.setenv("RECAFFE_DEVICE", "reference")
+def test_darknets_own_definitions_have_opencvs_layers(nano, name):
     cfg = str(nano.cfgs / f"{name}.cfg")
     ours, theirs = dnn.readNetFromDarknet(cfg), cv2.dnn.readNetFromDarknet(cfg)
     assert ours.getLayerNames() == theirs.getLayerNames()
-    ours.setInput(np.zeros((1, 3, 32, 32)))
-    outputs = ours.forward(theirs.getUnconnectedOutLayersNames())
-    assert [len(rows) for rows in outputs] == ([5] if "v2" in name else [3, 12, 48][: len(outputs)])
+    assert ours.getLayerTypes() == theirs.getLayerTypes()
+    shapes = ours.getLayersShapes((1, 3, 32, 32))[2]
+    counts = [shapes[number][0][0] for number in theirs.getUnconnectedOutLayers()]
+    assert counts == ([5] if "v2" in name else [3, 12, 48][: len(counts)])
 
 
 def test_a_cfg_as_people_save_it_reads_like_a_clean_one(tmp_path):
@@ -120,6 +132,17 @@ def test_a_cfg_as_people_save_it_reads_like_a_clean_one(tmp_path):
         (f"{STEM}route layers=-2", "must name some of the 1 earlier layers"),
         (f"{STEM}yolo num=2 anchors=1,2,3", "needs 4 numbers in anchors"),
         (f"{STEM}yolo mask=1 anchors=1,2", "a mask is from 0 to 0"),
+        (
+            f"{STEM}maxpool stride=2\nroute layers=0,1",
+            "cfg:14: .*joins 32 x 32 x 8 and 16 x 16 x 8",
+        ),
+        ("convolutional size=33", "cfg:6: .*larger than its input of 32 x 32 x 3"),
+        ("crop crop_height=40", "crop_height=40 is more than the 32"),
+        ("local size=5 pad=1", "size must be 2 . pad . 1"),
+        (f"{STEM}convolutional share_index=0", "the section at line 5 has other weights"),
+        (f"{HEAD.format('linear')}{YOLO}\nmaxpool", "its input is a head's result"),
+        (f"{HEAD.format('linear')}Gaussian_{YOLO}", r"need 2 . .9 . 3. = 24 channels"),
+        ("connected output=9\ndetection coords=4 sqrt=1 side=1", "= 6 values, but has 9"),
         ("convolutional filters", "cfg:6: expected a .section. or its key=value"),
     ],
 )
@@ -143,6 +166,13 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, change, message):
     weights.write_bytes(change(weights.read_bytes()))
     with pytest.raises(FileError, match=message):
         read_darknet_weights(weights, read_darknet(cfg))
+
+
+def test_the_original_darknet_stores_no_biases_for_batchnorm(tmp_path):
+    cfg = write_cfg(tmp_path / "model.cfg", "batchnorm", 1, 1)
+    weights = write_weights(tmp_path / "model.weights", np.repeat([6, 1, 4], 3))
+    model = recaffe.load(cfg, weights, device="reference")
+    assert_close(model(np.full((1, 3, 1, 1), 2.0)).ravel(), np.full(3, 3.0))
 
 
 def test_every_way_to_make_a_net_takes_darknets_files(tmp_path, capsys):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recaffe.formats.caffe.weights import StoredLayer
-from recaffe.formats.darknet.convert import DarknetModel, read_darknet
+from recaffe.formats.darknet.convert import read_darknet
+from recaffe.formats.darknet.model import DarknetModel
 from recaffe.formats.darknet.weights import read_darknet_weights
 from recaffe.formats.files import PathLike
 from recaffe.formats.model_file import ImageSettings, ModelFile
@@ -23,7 +24,7 @@ class DarknetFile(ModelFile):
         return read_darknet_weights(path, self.darknet)
 
 
-def read_model(path: str) -> DarknetFile:
-    model = read_darknet(path)
+def read_model(path: str, *, as_opencv: bool = False) -> DarknetFile:
+    model = read_darknet(path, as_opencv=as_opencv)
     images = ImageSettings(letterbox=model.letterbox, rgb=True, scale=1 / 255)
     return DarknetFile(path, model.definition, images, darknet=model)

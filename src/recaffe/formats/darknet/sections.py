@@ -53,6 +53,12 @@ class Section:
             raise self.error(f"{key} must be a whole number from {least}, {found}", key)
         return int(value)
 
+    def choice(self, key: str, *allowed: str) -> int:
+        """The position of its text among these, of which the first is the default."""
+        if (text := self.text(key, allowed[0])) not in allowed:
+            raise self.error(f"{key}={text} is not supported, only {', '.join(allowed)}", key)
+        return allowed.index(text)
+
     def refuse(self, *keys: str) -> None:
         """For settings that would change the numbers."""
         for key in keys:
@@ -60,16 +66,18 @@ class Section:
                 raise self.error(f"{key}={value} is not supported", key)
 
 
-def read_sections(path: PathLike) -> list[Section]:
+def read_sections(path: PathLike, last_wins: bool = False) -> list[Section]:
+    """Of a key given twice, Darknet takes the first, and OpenCV the last."""
     sections: list[Section] = []
     for number, written in read_lines(path, "Darknet .cfg"):
-        # Darknet drops all white space. Of a key given twice, it takes the first.
+        # Darknet drops all white space.
         line = re.sub(r"\s+|[#;].*", "", written)
         key, equals, value = line.partition("=")
         if heading := re.fullmatch(r"\[(\w+)\]", line):
             sections.append(Section(path, number, heading[1]))
         elif key and equals and sections:
-            sections[-1].entries.setdefault(key, (number, value))
+            if last_wins or key not in sections[-1].entries:
+                sections[-1].entries[key] = number, value
         elif line:
             raise DefinitionError(
                 f"{path}:{number}: expected a [section] or its key=value, not {written[:60]!r}."

@@ -16,17 +16,24 @@ class YoloHead(NamedTuple):
     scale_xy: float = 1.0
     # Scaled-YOLOv4: the net has applied the sigmoids, and a side is anchor * (2 * value)^2.
     activated: bool = False
+    # Gaussian YOLO: each coordinate is followed by its uncertainty, which lowers the scores.
+    gaussian: bool = False
+
+    @property
+    def first_class(self) -> int:
+        """Where an anchor's classes begin. Its objectness is just before them."""
+        return 9 if self.gaussian else 5
 
     @property
     def channels(self) -> int:
-        return len(self.anchors) * (5 + self.classes)
+        return len(self.anchors) * (self.first_class + self.classes)
 
     def mismatch(self, channels: int) -> str:
         """What to say of an output with this other number of channels."""
-        count = len(self.anchors)
+        count, first = len(self.anchors), self.first_class
         fitting, rest = divmod(channels, count)
-        fix = f"; {fitting - 5} classes would fit" if fitting > 5 and not rest else ""
+        fix = f"; {fitting - first} classes would fit" if fitting > first and not rest else ""
         return (
-            f"{self.classes} classes and {count} anchors need {count} * (5 + {self.classes}) = "
-            f"{self.channels} channels, but the head has {channels}{fix}"
+            f"{self.classes} classes and {count} anchors need {count} * ({first} + {self.classes})"
+            f" = {self.channels} channels, but the head has {channels}{fix}"
         )

@@ -1,5 +1,5 @@
-"""Layers that today's models need and no common fork has. Importing ONNX writes them."""
+"""Layers that no common fork has. ONNX's and Darknet's readers use them."""
 
-from recaffe.layers.imported import activations, arrange, features, interpolate
+from recaffe.layers.imported import activations, arrange, darknet, features, interpolate
 
-__all__ = ["activations", "arrange", "features", "interpolate"]
+__all__ = ["activations", "arrange", "darknet", "features", "interpolate"]
