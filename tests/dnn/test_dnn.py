@@ -11,8 +11,8 @@ from tests.support.numbers import assert_close
 
 
 def test_the_constants_are_opencvs():
-    names = [name for name in dnn.__all__ if name.startswith("DNN_")]
-    assert names
+    names = [name for name in dnn.__all__ if name.isupper() or name.startswith("Soft")]
+    assert {name for name in dir(cv2.dnn) if name.isupper()} <= set(names)
     assert [getattr(dnn, name) for name in names] == [getattr(cv2.dnn, name) for name in names]
 
 
@@ -118,8 +118,6 @@ def test_mistakes_are_named(nano):
         net.forward(["yolo_82"])
     with pytest.raises(UsageError, match="the image is None"):
         dnn.blobFromImage(None)
-    with pytest.raises(UsageError, match="only Caffe's and Darknet's"):
-        dnn.readNet("model.onnx")
 
 
 @pytest.mark.parametrize("kind", ["yolo", "across classes", "ssd"])

@@ -2,149 +2,76 @@
 
 from __future__ import annotations
 
-import logging
+import dataclasses
+import functools
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from recaffe import backends
+from recaffe.backends.base import Options
 from recaffe.dnn.blobs import scalar
+from recaffe.dnn.description import Description
+from recaffe.dnn.importers.base import Imported
+from recaffe.dnn.layer import Layer
+from recaffe.dnn.opencv import catchable_methods
+from recaffe.dnn.profile import shares_of, timed_launches
+from recaffe.dnn.targets import device_and_precision
+from recaffe.dnn.weights import Array
 from recaffe.errors import UsageError
-from recaffe.net.blobs.blob import Blob
 from recaffe.runtime.context import ExecutionContext
 from recaffe.vision.normalize import normalize
 
-logger = logging.getLogger(__name__)
 
-DNN_BACKEND_DEFAULT = 0
-DNN_BACKEND_INFERENCE_ENGINE = 2
-DNN_BACKEND_OPENCV = 3
-DNN_BACKEND_CUDA = 5
-DNN_TARGET_CPU = 0
-DNN_TARGET_OPENCL = 1
-DNN_TARGET_OPENCL_FP16 = 2
-DNN_TARGET_CUDA = 6
-DNN_TARGET_CUDA_FP16 = 7
-_GPU_KINDS = {
-    DNN_TARGET_OPENCL: "opencl",
-    DNN_TARGET_OPENCL_FP16: "opencl",
-    DNN_TARGET_CUDA: "cuda",
-    DNN_TARGET_CUDA_FP16: "cuda",
-}
+class _Forward(NamedTuple):
+    """The blobs that a forward computed, and its nanoseconds in the engine and in each head."""
 
-Array = NDArray[np.float32]
+    blobs: tuple[str, ...]
+    nanoseconds: int
+    in_regions: dict[Layer, int]
 
 
-@dataclass
-class Layer:
-    """A layer as OpenCV lists it."""
+@catchable_methods
+class Net(Description):
+    """Made by the `readNet` functions. Results are copies.
 
-    name: str
-    type: str
-    # The engine's blob that holds its result, and what makes OpenCV's form of that.
-    blob: str
-    postprocess: Callable[[Array, Sequence[int]], Array] | None = None
-    weights: Sequence[Blob] = field(default=(), repr=False)
-    top_names: Sequence[str] = ()
+    As in OpenCV, the first forward makes the engine. Until then a script may register layers, set
+    weights, and give inputs of any shape.
+    """
 
-    @property
-    def blobs(self) -> tuple[Array, ...]:
-        """Copies of the weights. Assigning some replaces the first ones."""
-        return tuple(weight.read() for weight in self.weights)
-
-    @blobs.setter
-    def blobs(self, arrays: Sequence[ArrayLike]) -> None:
-        self.assign(arrays)
-
-    def assign(self, arrays: Sequence[ArrayLike], first: int = 0) -> None:
-        """Replace the weights from number `first` on. If one array does not fit, none is taken."""
-        weights = self.weights[first : first + len(arrays)]
-        if [np.size(array) for array in arrays] != [weight.count for weight in weights]:
-            raise UsageError(
-                f"layer {self.name!r} has weights of {[w.shape for w in self.weights]}, not of "
-                f"{[np.shape(array) for array in arrays]}"
-            )
-        for weight, array in zip(weights, arrays, strict=True):
-            weight.assign(np.array(array, np.float32))
-
-    def outputNameToIndex(self, outputName: str) -> int:
-        return self.top_names.index(outputName) if outputName in self.top_names else -1
-
-
-class Net:
-    """Made by the `readNet` functions. Layers are numbered from 1, and results are copies."""
-
-    def __init__(
-        self, context: ExecutionContext, layers: Sequence[Layer], outputs: Sequence[str]
-    ) -> None:
+    def __init__(self, imported: Imported | None = None) -> None:
+        super().__init__(imported)
         # A script may change this net's weights and its device, so the context is not shared.
-        self._context, self._net = context, context.net
-        self._layers, self._outputs, net = list(layers), tuple(outputs), context.net
-        self._by_name = {layer.name: layer for layer in layers}
-        writers = {top.name: wired for wired in net.layers for top in wired.tops}
-        for layer in layers:
-            writer = writers[layer.blob]
-            layer.weights = () if layer.type in ("Region", "Silence") else writer.weights
-        # (width, height), as the definition has it.
-        self.input_size = net.blobs[net.inputs[0]].shape[:1:-1] if net.inputs else ()
-        self._has_input = False
-        self._nanoseconds = 0
-
-    def empty(self) -> bool:
-        return not self._layers
-
-    def getLayerNames(self) -> tuple[str, ...]:
-        return tuple(layer.name for layer in self._layers)
-
-    def getLayerId(self, layer: str) -> int:
-        return self.getLayerNames().index(layer) + 1 if layer in self._by_name else -1
-
-    def getLayer(self, layerId: int | str) -> Layer:
-        if isinstance(layerId, str) and layerId in self._by_name:
-            return self._by_name[layerId]
-        if layerId in (0, "_input"):
-            return Layer("_input", "", "", top_names=self._net.inputs)
-        if not isinstance(layerId, str) and 1 <= layerId <= len(self._layers):
-            return self._layers[layerId - 1]
-        raise UsageError(f"{self._net.origin} has no layer {layerId!r}; see getLayerNames()")
-
-    def getParam(self, layer: int | str, numParam: int = 0) -> Array:
-        weight = self._owner(layer, numParam).weights[numParam]
-        return weight.read()
-
-    def setParam(self, layer: int | str, numParam: int, blob: ArrayLike) -> None:
-        self._owner(layer, numParam).assign([blob], numParam)
-
-    def _owner(self, layer: int | str, number: int) -> Layer:
-        found = self.getLayer(layer)
-        if not 0 <= number < (count := len(found.weights)):
-            raise UsageError(f"layer {layer!r} has {count} weight(s), so no number {number}")
-        return found
-
-    def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
-        return self._outputs
-
-    def getUnconnectedOutLayers(self) -> NDArray[np.int32]:
-        return np.array([self.getLayerId(name) for name in self._outputs], np.int32)
-
-    def getPerfProfile(self) -> tuple[int, NDArray[np.float64]]:
-        """The last forward's nanoseconds. Layers are fused, so their own times are NaN."""
-        return self._nanoseconds, np.full(len(self._layers), np.nan)
+        self._context: ExecutionContext | None = None
+        self._device: str | None = None
+        self._options = Options()
+        # The inputs that have been set, with their values while there is no engine.
+        self._given: dict[str, Array | None] = {}
+        self._last: _Forward | None = None
+        self._shares: tuple[Hashable, NDArray[np.float64]] | None = None
+        # Weak, so that dropping the net frees its memory at once.
+        start_afresh = weakref.WeakMethod(self._start_afresh)
+        for layer in self._layers:
+            layer.on_new_weights = lambda: (start_afresh() or _nothing)()
 
     def setPreferableBackend(self, backendId: int) -> None:
         """Accepted; the target alone chooses the device."""
 
     def setPreferableTarget(self, targetId: int) -> None:
-        """The first GPU of that kind, in float32, or else the CPU."""
-        kind = _GPU_KINDS.get(targetId)
-        names = [name for name in backends.gpu_names() if name.startswith(kind)] if kind else []
-        if targetId != DNN_TARGET_CPU and not names:
-            logger.warning("There is no device for target %d; using the CPU.", targetId)
-        self._net.move_to(names[0] if names else "cpu")
+        """The first GPU of that kind, in the target's precision, or else the CPU."""
+        device, precision = device_and_precision(targetId)
+        self._use(device, dataclasses.replace(self._options, precision=precision))
+        for layer in self._layers:
+            layer.preferableTarget = targetId
+
+    def enableFusion(self, fusion: bool) -> None:
+        """Accepted; every layer's result can be had either way."""
+
+    def enableWinograd(self, useWinograd: bool) -> None:
+        """Accepted."""
 
     def setInput(
         self,
@@ -154,37 +81,108 @@ class Net:
         mean: ArrayLike | None = None,
     ) -> None:
         """The input of this name, or the first, becomes (blob - mean) * scalefactor."""
-        net, values = self._net, np.asarray(blob, np.float32, order="C")
-        if not net.inputs or (name and name not in net.inputs):
-            raise UsageError(f"{net.origin} has no input {name!r}; its inputs are {net.inputs}")
-        offsets = None
+        name, values = self._input(name), np.asarray(blob)
+        if values.dtype.kind not in "buif":
+            raise UsageError(f"an input is an array of numbers, not {type(blob).__name__}")
+        values, offsets = np.asarray(values, np.float32, order="C"), None
         if mean is not None and any(means := scalar(mean)):
             if values.ndim != 4 or values.shape[1] > 4:
                 raise UsageError(f"a mean is for images of up to 4 channels, not {values.shape}")
             offsets = np.array(means[: values.shape[1]], np.float32)[:, None, None]
         if offsets is not None or scalefactor != 1:
             values = normalize(values, offsets, np.float32(scalefactor))
-        self._context.send({name or net.inputs[0]: values})
-        self._has_input = True
+        if self._context:
+            self._context.send({name: values})
+        self._given[name] = None if self._context else values.copy()
 
     def forward(
-        self,
-        outputName: str | Sequence[str] | None = None,
-        outBlobNames: Sequence[str] | None = None,
+        self, outputName: Any = None, outBlobNames: Any = None, *, outputBlobs: Any = ...
     ) -> Any:
-        """The result of a layer, by default the last. For a list of names, a tuple of results."""
-        net, started = self._net, time.perf_counter_ns()
-        if not self._has_input:
-            raise UsageError(f"{net.origin}: call setInput before forward")
-        wanted = outBlobNames if outBlobNames is not None else outputName
-        if wanted is None or isinstance(wanted, str):
-            return self.forward([wanted or self._layers[-1].name])[0]
-        layers = [self.getLayer(name) for name in wanted]
-        blobs = self._context.compute(layer.blob for layer in layers)
-        shape = net.blobs[net.inputs[0]].shape
-        results = [
-            layer.postprocess(blobs[layer.blob], shape) if layer.postprocess else blobs[layer.blob]
-            for layer in layers
-        ]
-        self._nanoseconds = time.perf_counter_ns() - started
+        """`([outputName])` gives a layer's result, by default the last layer's.
+
+        `(outBlobNames)` gives a tuple with that of each of these layers, and
+        `(outputBlobs, outputName)` a tuple of all the results of one.
+        """
+        for names in (outBlobNames, outputName):
+            if names is not None and not isinstance(names, str) and any(map(_is_name, names)):
+                return tuple(tops[0] for tops in self._compute(names, first_only=True))
+        name = next(filter(_is_name, (outBlobNames, outputName)), "") or self._layers[-1].name
+        if outputBlobs is not ... or _is_name(outBlobNames) or isinstance(outputName, list | tuple):
+            return self._compute([name], first_only=False)[0]
+        return self._compute([name], first_only=True)[0][0]
+
+    def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
+        """All the results of each of these layers."""
+        return self._compute(outBlobNames, first_only=False)
+
+    def getPerfProfile(self) -> tuple[int, NDArray[np.float64]]:
+        """The last forward's nanoseconds, and each layer's part of them.
+
+        Timing every kernel would slow every forward. So the first call for a size of input runs
+        the net again to measure the layers' shares, and later calls use those.
+        """
+        if self._last is None or self._context is None:
+            return 0, np.zeros(len(self._layers) - 1)
+        context, last, engine = self._context, self._last, self._context.net
+        key = last.blobs, tuple(engine.blobs[name].shape for name in engine.inputs)
+        if self._shares is None or self._shares[0] != key:
+            # Another engine, so that what this one's layers remember stays as it is.
+            if any(wired.is_stateful for wired in engine.layers):
+                inputs = {name: engine.blobs[name].read() for name in engine.inputs}
+                context = ExecutionContext(engine.replica(engine.compiler))
+                context.run(inputs, last.blobs)
+            timings = timed_launches(context.net, functools.partial(context.compute, last.blobs))
+            self._shares = key, shares_of(context.net, self._imported.layers, timings)
+        times = self._shares[1] * last.nanoseconds
+        times += [last.in_regions.get(layer, 0) for layer in self._imported.layers]
+        return last.nanoseconds + sum(last.in_regions.values()), times
+
+    def _compute(self, names: Sequence[str], first_only: bool) -> tuple[tuple[Array, ...], ...]:
+        if not self._given or self.empty():
+            raise UsageError(f"{self._origin}: read a net and call setInput before forward")
+        if not len(names):
+            raise UsageError("forward needs the name of at least one layer")
+        layers, context = [self.getLayer(name) for name in names], self._context or self._start()
+        tops = [layer.tops[:1] if first_only else layer.tops for layer in layers]
+        blobs, started = tuple(name for own in tops for name in own), time.perf_counter_ns()
+        values = context.compute(blobs)
+        last, results = _Forward(blobs, time.perf_counter_ns() - started, {}), []
+        for layer, own in zip(layers, tops, strict=True):
+            arrays = tuple(values[name] for name in own)
+            if layer.region:
+                started = time.perf_counter_ns()
+                arrays = (layer.region(arrays[0], context.net.blobs[self._input("")].shape),)
+                last.in_regions[layer] = time.perf_counter_ns() - started
+            results.append(arrays)
+        self._last = last
         return tuple(results)
+
+    def _start(self) -> ExecutionContext:
+        given = {name: array for name, array in self._given.items() if array is not None}
+        shapes = {name: array.shape for name, array in given.items()}
+        engine = self._open(shapes, self._device, self._options)
+        self._imported.weights.load_into(engine)
+        self._context = ExecutionContext(engine)
+        self._context.send(given)
+        self._given = dict.fromkeys(given)
+        return self._context
+
+    def _use(self, device: str | None, options: Options) -> None:
+        # Scripts set the target for every frame.
+        if (device, options) != (self._device, self._options):
+            self._device, self._options = device, options
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Drop the engine, and keep its inputs for the next."""
+        if self._context:
+            self._given = {name: self._context.net.blobs[name].read() for name in self._given}
+        self._context = self._last = self._shares = None
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _nothing() -> None:
+    pass

@@ -54,13 +54,15 @@ def parse_solver(text: str, origin: str = "<text>") -> pb.SolverParameter:
     return solver
 
 
-def parse_message(text: str, origin: str, message: Message) -> Message:
-    """As `read_text_message`, from text."""
+def parse_message(
+    text: str, origin: str, message: Message, *, skips_unknown: bool = False
+) -> Message:
+    """As `read_text_message`, from text. An unknown field is an error unless `skips_unknown`."""
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     syntax.check_characters(text, origin)
     text = quote_custom_blocks(text)
     try:
-        text_format.Parse(text, message)
+        text_format.Parse(text, message, allow_unknown_field=skips_unknown)
     except text_format.ParseError as error:
         raise syntax.explain(error, text, origin, message) from None
     if not message.IsInitialized():

@@ -1,0 +1,1 @@
+"""From each format's files to layers that are named, and compute, as OpenCV's."""
