@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +54,12 @@ class ModelFile:
     images: ImageSettings = dataclasses.field(default_factory=ImageSettings)
     # The weights of a format that keeps them in the same file.
     own_weights: Sequence[StoredLayer] | None = None
+    # By input and axis, the sizes that the file leaves free but that these layers depend on.
+    fixed_sizes: Mapping[str, Mapping[int, int]] = dataclasses.field(default_factory=dict)
+
+    def for_shapes(self, shapes: Mapping[str, Sequence[int]]) -> ModelFile:
+        """The model whose layers suit these input shapes, where "" is the first input."""
+        return self
 
     def read_weights(self, path: PathLike) -> list[StoredLayer]:
         try:

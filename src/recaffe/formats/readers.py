@@ -19,11 +19,13 @@ class Reader(NamedTuple):
     # It has `read_model(path: str) -> ModelFile`, and is imported only when it is needed.
     module: str
     model_suffixes: tuple[str, ...]
+    # None of these, for a format that keeps its weights in the model's own file.
     weights_suffixes: tuple[str, ...] = ()
 
 
 READERS = {
     "darknet": Reader("recaffe.formats.darknet.reader", (".cfg",), (".weights",)),
+    "onnx": Reader("recaffe.formats.onnx.reader", (".onnx",)),
     "caffe": Reader("recaffe.formats.model_file", (".prototxt",), (".caffemodel",)),
 }
 
@@ -50,3 +52,7 @@ def format_of(*paths: PathLike) -> str | None:
 
 def is_weights_file(path: PathLike) -> bool:
     return any(Path(path).suffix.lower() in each.weights_suffixes for each in READERS.values())
+
+
+def holds_its_weights(model: PathLike) -> bool:
+    return not READERS[format_of(model) or "caffe"].weights_suffixes

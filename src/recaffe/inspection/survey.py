@@ -75,7 +75,7 @@ class Survey:
         shapes: Shapes | None = None,
     ) -> None:
         self.origin, self.weights, self.problems = str(model), weights, Diagnostics()
-        self.file = read_model(model)
+        self.file = read_model(model).for_shapes(shapes) if shapes else read_model(model)
         definition = self.file.definition
         self.definition: Message = definition
         state = definition.state

@@ -20,6 +20,7 @@ from recaffe.errors import DefinitionError, DeviceError, DivergenceError, ShapeE
 from recaffe.formats.caffe.extensions import unsupported_fields
 from recaffe.formats.caffe.schema import Message, pb
 from recaffe.formats.caffe.weights import LayerToSave, write_weights
+from recaffe.formats.calibration import beside
 from recaffe.formats.files import PathLike
 from recaffe.formats.model_file import ModelFile
 from recaffe.formats.readers import read_model
@@ -92,6 +93,9 @@ class Net:
             self._calibrate(int8.named_ranges(self.layers, calibration))
         if model.own_weights is not None:
             load_layers(self.layers, model.own_weights, self.origin)
+            if self._seeks_calibration and os.path.exists(beside(self.origin)):
+                self._calibrate(int8.ranges_beside(self.layers, self.origin))
+        self._fixed_sizes = model.fixed_sizes
         tops = sum(top.count for wired in self.layers for top in wired.tops)
         collect_after(self, 4 * (tops + sum(each.blob.count for each in self.learnables)))
         logger.info("Memory required for data: %d", 4 * tops)
@@ -209,7 +213,21 @@ class Net:
         """Start layers `first` to `last`, inclusive. `raise_faults` tells how they went."""
         if self._seeks_calibration and not self.options.calibration:
             raise int8.uncalibrated(self.origin)
-        self.runner.forward(first, len(self.layers) - 1 if last is None else last)
+        try:
+            self.runner.forward(first, len(self.layers) - 1 if last is None else last)
+        finally:
+            # Afterwards, since pictures give the input its shape only as they are prepared.
+            self._check_fixed_sizes()
+
+    def _check_fixed_sizes(self) -> None:
+        for name, sizes in self._fixed_sizes.items():
+            shape = self.blobs[name].shape
+            if wrong := [a for a, size in sizes.items() if shape[a : a + 1] != (size,)]:
+                raise ShapeError(
+                    f"{self.origin}: input {name!r} is {shape}, but its layers were written for a "
+                    f"size of {sizes[wrong[0]]} on axis {wrong[0]}. Give the shape when loading "
+                    "it, or to `recaffe import --shape`."
+                )
 
     def backward(self, last: int | None = None, first: int = 0) -> None:
         if self.exposes_blobs:

@@ -33,6 +33,7 @@ def with_shapes(file: ModelFile, shapes: Mapping[str, Sequence[int]] | None) -> 
     """The model with other input shapes. A data layer that is given one becomes an Input."""
     if not shapes:
         return file
+    file = file.for_shapes(shapes)
     definition = copy.deepcopy(file.definition)
     resize_inputs(definition.layer, {name: tuple(s) for name, s in shapes.items()}, file.origin)
     return file.with_definition(definition)

@@ -13,9 +13,12 @@ from recaffe.formats.caffe.wire import SIZED, VARINT, Chunks, Reader, WireError
 from recaffe.formats.files import PathLike, reading
 
 WEIGHTS, STATE, BLOB = "weights file", "solver state", "binaryproto"
+ONNX = "model in ONNX"
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _ADVICE = {
+    (WEIGHTS, ONNX): " Give it as the model, or convert it with `recaffe import`.",
+    ("net definition", ONNX): " Give it the suffix .onnx.",
     (WEIGHTS, STATE): " Use the .caffemodel saved with it, or resume from it with --snapshot.",
     (STATE, WEIGHTS): " Use the .solverstate saved with it, or start from it with --weights.",
 }
@@ -38,7 +41,7 @@ def is_hdf5(path: PathLike, what: str) -> bool:
 
 @contextmanager
 def open_message(path: PathLike, what: str) -> Iterator[Reader]:
-    """A reader for a WEIGHTS, STATE or BLOB file. A WireError in the block becomes a FileError."""
+    """A reader for a file of the kind `what`. A WireError in the block becomes a FileError."""
     with reading(path, what), open(path, "rb") as file:
         head = file.read(512)
         reader = Reader(file)
@@ -77,13 +80,19 @@ def _foreign(head: bytes) -> str | None:
 
 
 def _kind(reader: Reader) -> str | None:
-    """The three messages have no magic number, but their first two fields tell them apart."""
+    """The messages have no magic number, but their first fields tell them apart."""
+    tags = []
     with suppress(WireError):
-        match [field.tag for field in islice(reader.fields(reader.whole), 2)]:
-            case [first, second] if first == (1, VARINT):
-                return {(2, VARINT): BLOB, (2, SIZED): STATE, (3, SIZED): STATE}.get(second)
-            case [first, second] if first == (5, SIZED) and second in ((6, SIZED), (7, SIZED)):
-                return BLOB
-            case [first, *_] if first in ((1, SIZED), (2, SIZED), (100, SIZED)):
-                return WEIGHTS
+        for field in islice(reader.fields(reader.whole), 7):
+            tags.append(field.tag)
+    # A version, perhaps the producer's name, and then a graph.
+    if tags[:1] == [(1, VARINT)] and (7, SIZED) in tags and (2, VARINT) not in tags:
+        return ONNX
+    match tags[:2]:
+        case [first, second] if first == (1, VARINT):
+            return {(2, VARINT): BLOB, (2, SIZED): STATE, (3, SIZED): STATE}.get(second)
+        case [first, second] if first == (5, SIZED) and second in ((6, SIZED), (7, SIZED)):
+            return BLOB
+        case [first, *_] if first in ((1, SIZED), (2, SIZED), (100, SIZED)):
+            return WEIGHTS
     return None
