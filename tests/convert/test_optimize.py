@@ -177,11 +177,11 @@ def test_chosen_outputs_end_the_net_and_are_not_folded_away(optimize):
 
 
 def test_what_caffe_cannot_read_is_named(optimize):
-    pool = layer("Pooling", "data", "x", "pooling_param { kernel_size: [2, 3] }")
+    turn = layer("Permute", "data", "x", "permute_param { order: [0, 1, 3] }")
     floor = "pooling_param { kernel_size: 3 stride: 2 ceil_mode: false }"
-    net = with_weights(IMAGE + pool + layer("Pooling", "x", "y", floor))
+    net = with_weights(IMAGE + turn + layer("Pooling", "x", "y", floor))
     result, files = optimize(net)
-    assert "cannot read its Pooling layers" in result.warnings
+    assert "cannot read its Permute layers" in result.warnings
     assert "Caffe 1.0 lacks" in result.warnings
     assert_same(forward(load(*files), random_inputs(net)), forward(net, random_inputs(net)))
 

@@ -7,108 +7,123 @@ import difflib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from recaffe.convert.affine import Affine, affine_of
 from recaffe.convert.portable import make_portable, needs_a_fork
 from recaffe.errors import UsageError
 from recaffe.formats.caffe.extensions import unsupported_fields
-from recaffe.formats.caffe.schema import Message, pb
+from recaffe.formats.caffe.schema import pb
+from recaffe.formats.draft.model import Draft, Step, Value
+from recaffe.layers.base import BlobLayer, HostLayer
 from recaffe.net.net import Net
 from recaffe.net.wiring.rules import select_layers
+from recaffe.net.wiring.wired_layer import WiredLayer
 
 _ONLY_FOR_TRAINING = ("include", "exclude", "propagate_down", "blobs")
+# Their tops jump with the last bit of a bottom, or their bottoms must be whole numbers.
+_DISCRETE = frozenset({"Accuracy", "ArgMax", "BatchReindex", "Embed", "Threshold"})
 
 
 @dataclass(eq=False)
-class _Value:
-    """A blob between two writes. Layers that work in place make several of one name."""
-
-    name: str
-
-
-@dataclass(eq=False)
-class Step:
-    definition: Message
-    weights: list[NDArray[Any]]
-    bottoms: list[_Value]
-    tops: list[_Value]
-    top_shape: tuple[int, ...] = ()
+class _Step(Step):
     affine: Affine | None = None
     shares_weights: bool = False
 
 
 @dataclass
 class Plain:
-    """The model, and by name what became of the layers that it lacks."""
+    """The model before and after, which share their values, and what became of its layers."""
 
-    name: str
-    steps: list[Step] = field(default_factory=list)
+    original: Draft = field(default_factory=Draft)
+    result: Draft = field(default_factory=Draft)
     folded: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
-
-    @property
-    def definition(self) -> Message:
-        layers = [step.definition for step in self.steps]
-        return pb.NetParameter(name=self.name or None, layer=layers)
+    # The tops of the layers that a check should not run: it gives them random numbers instead.
+    given: set[Value] = field(default_factory=set)
 
 
 def simplify(net: Net, outputs: Sequence[str] = ()) -> Plain:
     """Keeps the blobs named in `outputs`, which are by default the net's own."""
-    plain = Plain(net.name)
-    latest = _read(net, plain.steps)
+    plain = Plain()
+    steps, latest = _read(net, plain)
     for name in outputs:
         if name not in latest:
             nearest = difflib.get_close_matches(name, latest, 1)
             advice = f"did you mean {nearest[0]!r}?" if nearest else "`recaffe summary` lists them"
             raise UsageError(f"{net.origin}: there is no blob {name!r}; {advice}")
     kept = {latest[name] for name in outputs or net.outputs if name in latest}
-    _drop_dead(plain, kept, keep_writers=not outputs)
-    _fold(plain, kept)
-    _write_wiring(plain, kept)
+    steps = _fold(plain, _drop_dead(plain, steps, kept, keep_writers=not outputs), kept)
+    for step in steps:
+        step.in_place = _in_place(step)
+        if not step.shares_weights:
+            step.definition.ClearField("param")
+    ends = [top for step in steps for top in step.tops if top in kept]
+    plain.result = Draft(net.name, [*steps], ends)
     return plain
 
 
-def _read(net: Net, steps: list[Step]) -> dict[str, _Value]:
-    """Fills `steps`, and returns the last value of each name."""
+def _read(net: Net, plain: Plain) -> tuple[list[_Step], dict[str, Value]]:
+    """The net's steps, and the last value of each name. Fills `original` and `given`."""
     layers = (wired for wired in net.layers if wired.definition.type != "Split")
     owners = Counter(weight.data_memory for wired in net.layers for weight in wired.weights)
-    latest: dict[str, _Value] = {}
-    for layer in select_layers(net.definition.layer, net.definition.state):
-        step = Step(copy.deepcopy(layer), [], [latest[name] for name in layer.bottom], [])
-        step.tops = [_Value(name) for name in layer.top]
-        latest.update({top.name: top for top in step.tops})
-        steps.append(step)
-        if layer.type != "Split":
+    steps: list[_Step] = []
+    latest: dict[str, Value] = {}
+    for layer in map(copy.deepcopy, select_layers(net.definition.layer, net.definition.state)):
+        for name in _ONLY_FOR_TRAINING:
+            layer.ClearField(name)
+        step = _Step(copy.deepcopy(layer), [], [latest[name] for name in layer.bottom], [])
+        if layer.type == "Split":
+            step.tops = [Value(name, step.bottoms[0].shape) for name in layer.top]
+        else:
             wired = next(layers)
+            step.tops = [Value(n, top.shape) for n, top in zip(layer.top, wired.tops, strict=False)]
             step.weights = [weight.peek() for weight in wired.weights]
-            step.top_shape = wired.tops[0].shape if wired.tops else ()
             step.shares_weights = any(owners[weight.data_memory] > 1 for weight in wired.weights)
             step.affine = None if any(layer.loss_weight) else affine_of(net, wired)
             make_portable(step.definition, wired)
-    return latest
+            plain.given.update(() if is_smooth(wired) else step.tops)
+        latest.update({top.name: top for top in step.tops})
+        steps.append(step)
+        plain.original.steps.append(
+            Step(layer, step.weights, step.bottoms, step.tops, _in_place(step))
+        )
+    return steps, latest
 
 
-def _drop_dead(plain: Plain, kept: set[_Value], keep_writers: bool) -> None:
+def is_smooth(wired: WiredLayer) -> bool:
+    """Whether the layer is plain arithmetic, which any numbers suit and rounding barely moves."""
+    kind = wired.definition.type
+    has_mask = (kind, len(wired.bottoms + wired.tops)) in (("Pooling", 3), ("Upsample", 3))
+    is_special = isinstance(wired.layer, HostLayer | BlobLayer) or wired.draws_random
+    return not (is_special or has_mask or kind in _DISCRETE or kind == "Input" or "Loss" in kind)
+
+
+def _in_place(step: Step) -> list[int]:
+    pairs = zip(step.bottoms, step.tops, strict=False)
+    return [index for index, (bottom, top) in enumerate(pairs) if bottom.name == top.name]
+
+
+def _drop_dead(
+    plain: Plain, steps: list[_Step], kept: set[Value], keep_writers: bool
+) -> list[_Step]:
     needed, alive = set(kept), []
-    for step in reversed(plain.steps):
+    for step in reversed(steps):
         writes_file = not step.tops and step.definition.type != "Silence"
         if (writes_file and keep_writers) or not needed.isdisjoint(step.tops):
             needed.update(step.bottoms)
             alive.append(step)
         else:
             plain.removed.append(step.definition.name)
-    plain.steps = alive[::-1]
+    return alive[::-1]
 
 
-def _fold(plain: Plain, kept: set[_Value]) -> None:
-    uses = Counter([*kept, *(value for step in plain.steps for value in step.bottoms)])
-    producers: dict[_Value, Step] = {}
-    same: dict[_Value, _Value] = {}
-    steps, plain.steps = plain.steps, []
+def _fold(plain: Plain, steps: list[_Step], kept: set[Value]) -> list[_Step]:
+    uses = Counter([*kept, *(value for step in steps for value in step.bottoms)])
+    producers: dict[Value, _Step] = {}
+    same: dict[Value, Value] = {}
+    left = []
     for step in steps:
         step.bottoms = [same.get(value, value) for value in step.bottoms]
         name, affine = step.definition.name, step.affine
@@ -132,22 +147,23 @@ def _fold(plain: Plain, kept: set[_Value]) -> None:
             if affine and needs_a_fork(step.definition):
                 _absorb(step, Affine(np.ones(1), np.zeros(1)))
             producers.update(dict.fromkeys(step.tops, step))
-            plain.steps.append(step)
+            left.append(step)
+    return left
 
 
-def _can_bypass(step: Step, bottom_uses: int, kept: set[_Value]) -> bool:
+def _can_bypass(step: Step, bottom_uses: int, kept: set[Value]) -> bool:
     if any(top in kept and top.name != step.bottoms[0].name for top in step.tops):
         return False
     # In Caffe, a copy may be all that shields a sibling from a Reshape and an in-place layer.
     return step.definition.type == "Split" or bottom_uses == 1
 
 
-def _absorb(step: Step, affine: Affine) -> bool:
+def _absorb(step: _Step, affine: Affine) -> bool:
     """Make the step's top what `affine` would make of it, if its weights can do that."""
     definition = step.definition
-    if step.shares_weights or any(definition.loss_weight) or len(step.top_shape) < 2:
+    if step.shares_weights or any(definition.loss_weight) or len(step.tops[0].shape) < 2:
         return False
-    channels = step.top_shape[1]
+    channels = step.tops[0].shape[1]
     if step.affine:
         step.affine = step.affine.then(affine)
         step.weights = [np.broadcast_to(part, channels).astype(np.float32) for part in step.affine]
@@ -164,7 +180,7 @@ def _absorb(step: Step, affine: Affine) -> bool:
     settings = definition.inner_product_param if is_dense else definition.convolution_param
     weights, *bias = step.weights
     # Otherwise the outputs are not along axis 1, where the affine step works.
-    if len(step.top_shape) != (2 if is_dense else weights.ndim):
+    if len(step.tops[0].shape) != (2 if is_dense else weights.ndim):
         return False
     scale = np.broadcast_to(affine.scale, channels)
     if definition.type == "Deconvolution":
@@ -178,19 +194,3 @@ def _absorb(step: Step, affine: Affine) -> bool:
     step.weights = [scaled.astype(np.float32).reshape(weights.shape), shift.astype(np.float32)]
     settings.ClearField("bias_term")
     return True
-
-
-def _write_wiring(plain: Plain, kept: set[_Value]) -> None:
-    used = {value for step in plain.steps for value in step.bottoms} | kept
-    if spare := [top for step in plain.steps for top in step.tops if top not in used]:
-        # The other parts of a Slice, say, must not become outputs.
-        name = "silence"
-        while any(step.definition.name == name for step in plain.steps):
-            name += "_"
-        plain.steps.append(Step(pb.LayerParameter(name=name, type="Silence"), [], spare, []))
-    for step in plain.steps:
-        definition = step.definition
-        definition.bottom[:] = [value.name for value in step.bottoms]
-        definition.top[:] = [value.name for value in step.tops]
-        for name in _ONLY_FOR_TRAINING + (() if step.shares_weights else ("param",)):
-            definition.ClearField(name)

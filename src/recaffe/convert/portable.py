@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import numpy as np
 from google.protobuf import text_format
 
-from recaffe.formats.caffe.extensions import HINTS
+from recaffe.formats.caffe.extensions import HINTS, unsupported_fields
 from recaffe.formats.caffe.prototxt import to_text
-from recaffe.formats.caffe.schema import Message, bvlc
+from recaffe.formats.caffe.schema import Message, bvlc, pb
+from recaffe.formats.draft.windows import window_settings
+from recaffe.graph.ops import Shape, Window
+from recaffe.layers.base import Context
 from recaffe.layers.forks.convolution import DepthwiseConvolution
+from recaffe.layers.pooling import Pooling
 from recaffe.net.wiring.wired_layer import WiredLayer
 
 _BVLC_TYPES = frozenset(
@@ -18,6 +23,11 @@ _BVLC_TYPES = frozenset(
     Reduction ReLU Reshape RNN Scale Sigmoid SigmoidCrossEntropyLoss Silence Slice Softmax
     SoftmaxWithLoss Split SPP Swish TanH Threshold Tile WindowData""".split()  # noqa: SIM905
 )
+
+
+# Caffe 1.0 lacks these two of them.
+MASTER_TYPES = ("Clip", "Swish")
+_SIDES = [f"{field}_{side}" for field in ("kernel", "stride", "pad") for side in "hw"]
 
 
 def make_portable(layer: Message, wired: WiredLayer) -> None:
@@ -32,6 +42,12 @@ def make_portable(layer: Message, wired: WiredLayer) -> None:
         if pooling.HasField("ceil_mode"):
             pooling.round_mode = pooling.CEIL if pooling.ceil_mode else pooling.FLOOR
             pooling.ClearField("ceil_mode")
+        if any(len(sizes) > 1 for sizes in (pooling.kernel_size, pooling.stride, pooling.pad)):
+            # BVLC's takes one of each, or a height and a width.
+            settings = window_settings(pooling_window(layer, wired.bottoms[0].shape))
+            for field in ("kernel_size", "stride", "pad", *_SIDES):
+                pooling.ClearField(field)
+            pooling.MergeFrom(pb.PoolingParameter(**({} if pooling.global_pooling else settings)))
         # Caffe 1.0 lacks the field, so it stays only where it matters.
         if pooling.round_mode == pooling.CEIL or all(stride == 1 for stride in _strides(pooling)):
             pooling.ClearField("round_mode")
@@ -45,8 +61,17 @@ def needs_a_fork(layer: Message) -> bool:
     return layer.type not in _BVLC_TYPES
 
 
+def fork_fields(layer: Message) -> list[str]:
+    """The settings that keep a layer of one of BVLC's types from being BVLC's."""
+    return unsupported_fields(layer) if layer.type in _BVLC_TYPES else []
+
+
+def pooling_window(layer: Message, shape: Shape) -> Window:
+    return Pooling(layer, Context(False, np.random.SeedSequence(0))).window(shape)
+
+
 def _strides(pooling: Message) -> list[int]:
-    return [*pooling.stride, pooling.stride_h or 1, pooling.stride_w or 1]
+    return [*pooling.stride, *pooling.stride_3d, pooling.stride_h or 1, pooling.stride_w or 1]
 
 
 def _drop_hints(message: Message) -> None:
