@@ -15,7 +15,8 @@ from recaffe.net.blobs.synced_memory import SyncedMemory
 from recaffe.net.net import Net
 from recaffe.net.wiring.trace import Trace
 from recaffe.solver.loss_scale import LossScale
-from recaffe.solver.rules import RULES
+from recaffe.solver.rates import decay_at, momentum_at
+from recaffe.solver.rules import RULES, layerwise_rate, momentum_step
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,10 @@ class Optimizer:
         }
         self._rate, self._norm = SyncedMemory(net.backend), SyncedMemory(net.backend)
         self._sent_rate: float | None = None
+        # These two are numbers in the graph, unless a fork's policy changes them.
+        moves = settings.momentum_policy != "fixed" or settings.warmup_iter
+        self._momentum = SyncedMemory(net.backend) if moves and settings.type == "SGD" else None
+        self._decay = SyncedMemory(net.backend) if settings.weight_decay_policy != "fixed" else None
         self.loss_scale = LossScale(net) if net.options.precision == "fp16" else None
         self._clips: bool = settings.clip_gradients >= 0
         # Both need every gradient before any weight can move.
@@ -45,6 +50,10 @@ class Optimizer:
         return [(blob, memories[i]) for i in buffers for blob, memories in self._history.items()]
 
     def set_rate(self, rate: float, iteration: int) -> None:
+        if self._momentum is not None:
+            self._momentum.send(np.array(momentum_at(self._settings, iteration, rate), np.float32))
+        if self._decay is not None:
+            self._decay.send(np.array(decay_at(self._settings, iteration), np.float32))
         rate *= self._rule.correction(self._settings, iteration)
         if rate != self._sent_rate:
             self._sent_rate = rate
@@ -67,19 +76,25 @@ class Optimizer:
         if self.loss_scale:
             healthy = healthy * self.loss_scale.trace(trace, present)
         factor = self._clipping(trace, present) / settings.iter_size
+        momentum = settings.momentum if self._momentum is None else trace.read(self._momentum, ())
+        decay = settings.weight_decay if self._decay is None else trace.read(self._decay, ())
         for blob, gradient in gradients:
             _, lr_mult, decay_mult = self._learnables[blob]
             rate = trace.read(self._rate, ()) * lr_mult
-            weight = trace.read(blob.data_memory, blob.shape)
+            # A layer may have replaced the weight in its forward.
+            weight = trace.current(blob.data_memory, blob.shape)
             g = trace.graph.full(blob.shape, 0) if gradient is None else gradient * factor
-            if decay := settings.weight_decay * decay_mult:
-                g = (
-                    g
-                    + (fn.sign(weight) if settings.regularization_type == "L1" else weight) * decay
-                )
+            if settings.larc or settings.local_lr_auto:
+                rate = layerwise_rate(settings, trace.read(self._rate, ()), momentum, weight, g)
+            if decay_mult and (settings.weight_decay or self._decay is not None):
+                pull = fn.sign(weight) if settings.regularization_type == "L1" else weight
+                g = g + pull * (decay * decay_mult)
             memories = self._history[blob]
             before = [trace.read(memory, blob.shape) for memory in memories]
-            step, after = self._rule.step(settings, rate, g, *before)
+            if self._momentum is None:
+                step, after = self._rule.step(settings, rate, g, *before)
+            else:
+                step, after = momentum_step(momentum, rate, g, *before)
 
             for memory, old, new in zip(memories, before, after, strict=True):
                 trace.updates[memory] = fn.where(healthy, new, old)

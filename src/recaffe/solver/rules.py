@@ -7,15 +7,36 @@ from typing import NamedTuple
 
 from recaffe.formats.caffe.schema import Message
 from recaffe.graph import functions as fn
-from recaffe.graph.tensor import Tensor
+from recaffe.graph.tensor import Operand, Tensor
 
 # (settings, rate, gradient, *history) to (step, new history). The weight then loses the step.
 Step = tuple[Tensor, Sequence[Tensor]]
 
 
-def _sgd(settings: Message, rate: Tensor, g: Tensor, velocity: Tensor) -> Step:
-    velocity = velocity * settings.momentum + rate * g
+def momentum_step(momentum: Operand, rate: Tensor, g: Tensor, velocity: Tensor) -> Step:
+    velocity = velocity * momentum + rate * g
     return velocity, [velocity]
+
+
+def _sgd(settings: Message, rate: Tensor, g: Tensor, velocity: Tensor) -> Step:
+    return momentum_step(settings.momentum, rate, g, velocity)
+
+
+def layerwise_rate(
+    settings: Message, rate: Tensor, momentum: Operand, weight: Tensor, g: Tensor
+) -> Tensor:
+    """A blob's own rate, from the lengths of it and its gradient: NVCaffe's LARC, or Intel's LARS.
+
+    As in both forks, it takes the place of lr_mult.
+    """
+    size, slope = (fn.sqrt((x * x).sum().reshape(())) for x in (weight, g))
+    if settings.larc:
+        trust = size / slope * settings.larc_eta * (1 - momentum)
+    else:
+        trust = size * settings.local_gw_ratio / (slope + size * settings.weight_decay)
+    trust = fn.where((size > 0) * (slope > 0), trust, 1)
+    clips = settings.larc and settings.larc_policy == "clip"
+    return fn.minimum(rate, trust) if clips else rate * trust
 
 
 def _nesterov(settings: Message, rate: Tensor, g: Tensor, before: Tensor) -> Step:

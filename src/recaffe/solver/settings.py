@@ -18,7 +18,7 @@ from recaffe.formats.caffe.upgrade import upgrade_solver
 from recaffe.formats.files import PathLike
 from recaffe.layers.detection.evaluate import AP_VERSIONS
 from recaffe.net.wiring.wired_layer import errors_at
-from recaffe.solver.rates import POLICIES
+from recaffe.solver.rates import DECAY_POLICIES, MOMENTUM_POLICIES, POLICIES
 from recaffe.solver.rules import RULES
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,11 @@ _LEAST = {
     "max_iter": 0,
     "snapshot": 0,
     "test_interval": 0,
+    "min_lr": 0,
+    "warmup_iter": 0,
+    "warmup_start_lr": 0,
+    "momentum_power": 0,
+    "weight_decay_power": 0,
 }
 
 
@@ -57,6 +62,7 @@ def load_settings(
         _check_nets(settings)
         _check_rule(settings, origin)
         _check_policy(settings, origin)
+        _check_fork_policies(settings)
     settings.snapshot_prefix = _snapshot_prefix(settings, Path(origin))
     return settings
 
@@ -83,6 +89,9 @@ def _check_nets(settings: Message) -> None:
     if len(given) != 1:
         found = f"it has {' and '.join(given)}" if given else "it names no net to train"
         raise DefinitionError(f"{found}; give exactly one of {', '.join(_TRAIN_NET_FIELDS)}")
+    if settings.HasField("test_interval") and not settings.test_interval and "train" in given[0]:
+        # C3D's solvers turn testing off so, and leave test_iter in.
+        del settings.test_iter[len(settings.test_net) + len(settings.test_net_param) :]
     named, count = len(settings.test_net) + len(settings.test_net_param), len(settings.test_iter)
     if count < named or (count > named and given[0].startswith("train")):
         raise DefinitionError(
@@ -117,7 +126,9 @@ def _check_policy(settings: Message, origin: str) -> None:
     name = settings.lr_policy
     _check_choice("lr_policy", name, POLICIES)
     present = {field.name for field, _ in settings.ListFields()}
-    for field in ("base_lr", *POLICIES[name].fields):
+    if name == "multifixed" and not 0 < len(settings.stagelr) == len(settings.stageiter):
+        raise DefinitionError('lr_policy "multifixed" needs a stageiter for each stagelr')
+    for field in ("base_lr", *POLICIES[name].fields)[name == "multifixed" :]:
         value = getattr(settings, field)
         if field in ("stepsize", "max_iter") and value <= 0:
             raise DefinitionError(f'lr_policy "{name}" needs a {field} above 0')
@@ -129,6 +140,22 @@ def _check_policy(settings: Message, origin: str) -> None:
             logger.warning('%s: lr_policy "%s" uses %s, which is not set.', origin, name, field)
     if name == "multistep" and list(settings.stepvalue) != sorted(settings.stepvalue):
         logger.warning("%s: each stepvalue waits for the one before; put them in order.", origin)
+
+
+def _check_fork_policies(settings: Message) -> None:
+    _check_choice("larc_policy", settings.larc_policy, ("scale", "clip"))
+    _check_choice("momentum_policy", settings.momentum_policy, MOMENTUM_POLICIES)
+    _check_choice("weight_decay_policy", settings.weight_decay_policy, DECAY_POLICIES)
+    if "poly" in (settings.momentum_policy, settings.weight_decay_policy) and not settings.max_iter:
+        raise DefinitionError('a "poly" policy needs a max_iter above 0')
+    for pair in (("larc", "local_lr_auto"), ("warmup_iter", "rampup_interval")):
+        if all(getattr(settings, field) for field in pair):
+            raise DefinitionError(f"give {' or '.join(pair)}, but not both")
+    adapts = settings.larc or settings.local_lr_auto or settings.momentum_policy != "fixed"
+    if adapts and settings.type != "SGD":
+        raise DefinitionError('larc, local_lr_auto and momentum_policy need type: "SGD"')
+    if settings.lr_policy == "poly" and settings.min_lr > settings.base_lr > 0:
+        raise DefinitionError("min_lr is above base_lr")
 
 
 def _check_choice(field: str, value: str, choices: Collection[str]) -> None:

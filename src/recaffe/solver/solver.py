@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -252,6 +253,7 @@ class Solver:
         for callback in self.on_start:
             callback()
         measured = is_last or not net.backend.asynchronous or display.needs_loss(iteration)
+        measured = measured or self._schedule.needs_loss
         if watched and not measured and time.perf_counter() > self._next_look:
             measured, self._next_look = True, time.perf_counter() + _SECONDS_BETWEEN_LOOKS
         rate = self.rate
@@ -265,6 +267,8 @@ class Solver:
             raise self._explained(error) from None
         if measured:
             display.record(iteration, loss)
+        if self._schedule.needs_loss:
+            self._schedule.observe(iteration, self.trainer.shared_loss(loss))
         if display.is_due(iteration):
             display.show(iteration, net)
         self._count_iteration(rate)
@@ -310,6 +314,8 @@ class Solver:
             "nets": [positions.position(net) for net in (self.net, *self.test_nets)],
             "losses": self._display.window(self.iteration),
         }
+        if self._schedule.needs_loss:
+            extra["plateau"] = self._schedule.plateau()
         if self.optimizer.loss_scale:
             extra["loss_scale"] = self.optimizer.loss_scale.state()
         return SolverState(self.iteration, "", self._schedule.drops, history, extra)
@@ -321,6 +327,9 @@ class Solver:
             positions.seek(net, position, self.rank)
         if self.optimizer.loss_scale and "loss_scale" in state.extra:
             self.optimizer.loss_scale.restore(state.extra["loss_scale"])
+        self._schedule.resume(
+            *state.extra.get("plateau", (sys.float_info.max, state.iteration, ()))
+        )
         self._display.resume(state.extra.get("losses", ()))
         for array, (blob, memory) in zip(state.history, self.optimizer.history, strict=True):
             memory.assign(array.reshape(blob.shape))

@@ -54,6 +54,10 @@ class Trainer:
         """Which requests to act on, now that an iteration is over."""
         return requests
 
+    def shared_loss(self, loss: float) -> float:
+        """The mean over all processes, for a decision that each must take alike."""
+        return loss
+
     def settle(self) -> None:
         """Make the weights fit to be tested or saved."""
 

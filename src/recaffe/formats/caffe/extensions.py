@@ -40,9 +40,12 @@ HINTS = {
 IMPLEMENTED = {
     "BlobProto": "raw_data_type raw_data raw_diff_type raw_diff",
     "DataParameter": "shuffle",
+    "NetParameter": "bn_stats_batch_size",
     "PoolingParameter": "ceil_mode",
     "SolverParameter": """eval_type ap_version show_per_class_result rampup_interval rampup_lr
-        device_ids""",
+        device_ids warmup_iter warmup_start_lr min_lr plateau_winsize stagelr stageiter larc
+        larc_policy larc_eta local_lr_auto local_gw_ratio momentum_policy max_momentum
+        momentum_power weight_decay_policy weight_decay_power max_weight_decay""",
     "SolverState": "extra",
     "TransformationParameter": "resize_height resize_width",
 }
@@ -60,6 +63,7 @@ UNSUPPORTED = {
     "DataParameter": "side",
     "DropoutParameter": "scale_train sample_weights_test random_seed",
     "ELUParameter": "lambda",
+    "FaceNormalizeParameter": "fix_gradient",
     "FillerParameter": "scale",
     "ImageDataParameter": """label_divide_factor ignore_label label_type min_height min_width
         short_side dataset_share_per_node new_length use_image sampling_rate use_label
@@ -73,7 +77,7 @@ UNSUPPORTED = {
         class_weighting label_smoothing""",
     "LRNParameter": "fuse_type pooling_param",
     "MemoryDataParameter": "dim",
-    "NetParameter": "data_type quantizer compile_net_state bn_stats_batch_size",
+    "NetParameter": "data_type quantizer compile_net_state",
     "NetState": "quantizer_mode",
     "PoolingParameter": """dilation axis pad_3d kernel_size_3d stride_3d avg_include_pad
         torch_pooling kernel_depth temporal_stride""",
@@ -81,11 +85,8 @@ UNSUPPORTED = {
     "RegionLossParameter": "softmax_tree class_map",
     "ReLUParameter": "fuse",
     "ReshapeParameter": "pixelshuffler",
-    "SolverParameter": """plateau_winsize stagelr
-        stageiter data_type disabled_update warmup_iter warmup_start_lr local_lr_auto
-        local_gw_ratio test_offset min_lr momentum_policy max_momentum
-        momentum_power larc larc_policy larc_eta larc_turbo weight_decay_policy weight_decay_power
-        max_weight_decay test_and_snapshot_last_epochs""",
+    "SolverParameter": """data_type disabled_update test_offset larc_turbo
+        test_and_snapshot_last_epochs""",
     "TransformationParameter": """crop_h crop_w resize_param noise_param distort_param expand_param
         emit_constraint scale_factors crop_width crop_height enable_classf_aug min_scaling_factor
         max_scaling_factor max_rotation_angle contrast_brightness_adjustment smooth_filtering

@@ -107,6 +107,9 @@ class ParallelTrainer(Trainer):
             return 0
         return functools.reduce(operator.or_, self._team.gather(requests))
 
+    def shared_loss(self, loss: float) -> float:
+        return float(np.mean(self._team.gather(loss)))
+
     def settle(self) -> None:
         """Average BatchNorm's statistics. Meeting also shows that no rank has just failed."""
         if self._is_settled:
