@@ -37,7 +37,7 @@ MORE_CASES = [
 CASES = [
     dataclasses.replace(case, phase=pb.TEST)
     for case in all_cases() + MORE_CASES
-    if case.type != "MultiBoxLoss"
+    if case.type not in ("MultiBoxLoss", "CtcLoss", "RegionLoss", "Yolov3")
 ]
 
 

@@ -32,8 +32,9 @@ def convolution(settings, type="Convolution"):
 MISTAKES = [
     (case("Relu"), "no layer type 'Relu'; did you mean 'ReLU'"),
     (case("Convolutional"), "did you mean 'Convolution'"),
-    (case("DenseCRF"), "a fork of Caffe has it"),
-    (case("VideoData"), "a fork of Caffe has it"),
+    (case("DenseCRF"), "the fork DeepLab has it, and recaffe does not. Define it with"),
+    (case("SeLu"), "the fork py-RFCN-priv has it"),
+    (case("Flop"), "did you mean 'Flip'\\? If it is a fork's layer, define it with recaffe.layer"),
     (case("Frobnicate"), "check its spelling"),
     (case("ReLU", "", PAIR), r"2 bottom\(s\), but takes 1"),
     (convolution("kernel_size: 3 stride_h: 2"), "stride_w is missing"),

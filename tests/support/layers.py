@@ -8,7 +8,7 @@ Every module in tests/layers/gradient_cases has a list of CASES, all of which ar
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,6 +54,9 @@ class Case:
     fixed_bottoms: Sequence[int] = ()
     fixed_weights: Sequence[int] = ()
     differentiable_tops: int | None = None
+    # For a loss whose gradient is by design not its top's: what it is the gradient of, given the
+    # bottoms as they are and as they began.
+    objective: Callable | None = None
     step: float = 1e-2
     tolerance: float = 2e-3
 
@@ -117,9 +120,12 @@ def check_gradients(case):
     random = np.random.default_rng(1)
     seeds = [np.float32(random.uniform(0.5, 1.5, y.shape)) * _signs(random, y.shape) for y in tops]
     found = one.backward(*seeds)
+    first = [np.float64(bottom.data) for bottom in one.bottoms]
 
     def objective(blob, index, value):
         blob.data[index] = value
+        if case.objective:
+            return seeds[0] * case.objective([np.float64(b.data) for b in one.bottoms], first)
         one.net.seek(start)  # So that a random layer repeats its draws.
         return sum(np.vdot(np.float64(y), s) for y, s in zip(one.forward(), seeds, strict=False))
 

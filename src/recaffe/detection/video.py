@@ -15,6 +15,7 @@ import numpy as np
 from recaffe.detection.frames import Footage, Frame
 from recaffe.errors import FileError, UsageError
 from recaffe.formats.atomic import atomic_file
+from recaffe.vision.clips import open_container
 from recaffe.vision.decode import Pixels
 
 # By extension: FFmpeg's container and codec.
@@ -30,16 +31,7 @@ _USUAL_RATE = Fraction(25)
 
 
 def open_video(path: Path) -> Footage:
-    try:
-        # An absolute path is never taken for an address, and a playlist may name only files.
-        container = av.open(
-            str(path.absolute()), options={"protocol_whitelist": "file"}, metadata_errors="ignore"
-        )
-    except av.FFmpegError as error:
-        raise FileError(f"{path}: this is not a readable video: {error.strerror}.") from None
-    if not container.streams.video:
-        container.close()
-        raise FileError(f"{path}: there is no video in this file.")
+    container = open_container(path)
     stream = container.streams.video[0]
     rate = stream.average_rate or stream.guessed_rate or _USUAL_RATE
     return Footage(_frames(path, container), stream.frames or None, rate)

@@ -7,7 +7,7 @@ import functools
 import importlib
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.caffe.schema import pb
+from recaffe.formats.caffe.known_forks import fork_with_layer
 from recaffe.layers.base import REGISTRY, Layer
 
 _FAMILIES = (
@@ -16,13 +16,17 @@ _FAMILIES = (
     "convolution",
     "data",
     "detection.annotated",
+    "detection.box_data",
     "detection.evaluate",
     "detection.losses",
+    "detection.mining",
     "detection.output",
     "detection.priors",
     "detection.proposals",
     "detection.regions",
     "detection.yolo",
+    "detection.yolo_evaluate",
+    "detection.yolo_losses",
     "eltwise",
     "forks",
     "imported",
@@ -54,17 +58,13 @@ def layer_class(type_name: str) -> type[Layer]:
     if type_name in known:
         return known[type_name]
     by_lower_case = {name.lower(): name for name in known}
-    if type_name.lower() not in by_lower_case and _has_settings_in_a_fork(type_name):
-        advice = "a fork of Caffe has it, and recaffe does not. Define it with recaffe.layer"
-    elif nearest := difflib.get_close_matches(type_name.lower(), by_lower_case, 1, 0.7):
+    nearest = difflib.get_close_matches(type_name.lower(), by_lower_case, 1, 0.7)
+    if fork := fork_with_layer(type_name):
+        advice = f"the fork {fork} has it, and recaffe does not. Define it with recaffe.layer"
+    elif nearest:
         advice = f"did you mean {by_lower_case[nearest[0]]!r}?"
+        if nearest[0] != type_name.lower():
+            advice += " If it is a fork's layer, define it with recaffe.layer"
     else:
         advice = "check its spelling, or define it with recaffe.layer"
     raise DefinitionError(f"there is no layer type {type_name!r}; {advice}")
-
-
-def _has_settings_in_a_fork(type_name: str) -> bool:
-    from recaffe.formats.caffe.schema import bvlc
-
-    ours, theirs = (set(each.LayerParameter.DESCRIPTOR.fields_by_name) for each in (pb, bvlc))
-    return f"{type_name.lower()}param" in {name.replace("_", "") for name in ours - theirs}

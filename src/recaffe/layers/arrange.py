@@ -45,13 +45,25 @@ class Silence(Layer):
 
 @register("Concat")
 class Concat(Layer):
-    """The bottoms, joined along `axis`."""
+    """The bottoms, joined along `axis`.
+
+    Intel's `per_fla_fuse` first flattens each with its channels last, to (N, H * W * C, 1, 1).
+    """
 
     bottom_count = (1, MANY)
+    fork_fields = ("concat_param.per_fla_fuse",)
 
     def forward(self, call: Call) -> Tops:
         axis = _axis(self.definition.concat_param, "concat_dim", call.bottoms[0].shape)
-        return fn.concatenate(call.bottoms, axis)
+        if axis != 1 or not self.definition.concat_param.per_fla_fuse:
+            return fn.concatenate(call.bottoms, axis)
+        flat = [
+            x.permute((0, *range(2, x.ndim), 1)).reshape(
+                (x.shape[0], math.prod(x.shape[1:])) + (1,) * (x.ndim - 2)
+            )
+            for x in call.bottoms
+        ]
+        return fn.concatenate(flat, axis)
 
 
 @register("Slice")
@@ -156,6 +168,7 @@ class Crop(Layer):
 
     bottom_count = (2, 2)
     differentiable_bottoms = 1
+    fork_fields = ("dialect: HED",)
 
     def forward(self, call: Call) -> Tops:
         settings, (x, like) = self.definition.crop_param, call.bottoms

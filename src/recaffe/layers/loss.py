@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from recaffe.errors import ShapeError
 from recaffe.graph import functions as fn
-from recaffe.graph.tensor import Tensor
+from recaffe.graph.tensor import Operand, Tensor
 from recaffe.layers.base import Call, Layer, Tops, register
 from recaffe.layers.labels import class_labels, counted_labels, loss_divisor
 from recaffe.layers.neuron import softplus
@@ -69,18 +69,31 @@ class EuclideanLoss(Loss):
 class SigmoidCrossEntropyLoss(Loss):
     """loss = -sum(t * log(p) + (1 - t) * log(1 - p)) / divisor, where p = sigmoid(x).
 
-    The divisor is N unless `loss_param` chooses another.
+    The divisor is N unless `loss_param` chooses another. HED's and RCF's weigh the ones and the
+    zeros of a sample each by the share of the other, and skip other targets.
     """
+
+    fork_fields = (*Loss.fork_fields, "dialect: HED", "dialect: RCF")
+
+    def _balance(self, targets: Tensor) -> Operand:
+        definition, within = self.definition, range(1, targets.ndim)
+        if definition.dialect == definition.USUAL:
+            return 1
+        ones, zeros = fn.equal(targets, 1), fn.equal(targets, 0)
+        edges, others = ones.sum(within), zeros.sum(within)
+        stress = 1.1 if definition.dialect == definition.RCF else 1
+        return (ones * others + zeros * edges * stress) / fn.maximum(edges + others, 1)
 
     def forward(self, call: Call) -> Tops:
         settings, (x, targets) = self.definition.loss_param, _paired(call)
         counted = counted_labels(targets, settings)
         divisor = loss_divisor(settings, settings.BATCH_SIZE, counted, _batch_size(x))
+        balance = self._balance(targets)
         # Written so that a confident, right answer cancels nothing.
-        terms = x * ((x >= 0) - targets) + softplus(-abs(x))
+        terms = (x * ((x >= 0) - targets) + softplus(-abs(x))) * balance
 
         def rule(g: Tensor) -> list[Tensor]:
-            return [fn.where(counted, (fn.sigmoid(x) - targets) * (g / divisor), 0)]
+            return [fn.where(counted, (fn.sigmoid(x) - targets) * balance * (g / divisor), 0)]
 
         return fn.with_gradient(total(fn.where(counted, terms, 0)) / divisor, [x], rule)
 

@@ -13,6 +13,7 @@ from recaffe.layers.base import Call, Layer, Tops, Weight, register
 from recaffe.layers.kernel_geometry import per_axis, trimmed
 from recaffe.layers.pooling import pooled_size
 
+_FORK_SETTINGS = "scale_bias scale_filler bias_filler filler relu fused_relu stats_batch_size"
 # Up to this many channels, LRN adds each in turn, in one pass.
 _LONGEST_PLAIN_SUM = 9
 
@@ -51,12 +52,10 @@ class BatchNorm(Layer):
     `use_global_stats`, the default outside training, the first two over the third are used.
 
     NVCaffe's has five weights: moving averages of the mean and variance, 1, a scale and a bias.
+    With Intel's `stats_batch_size`, each group of that many samples counts as a batch.
     """
 
-    fork_fields = tuple(
-        f"batch_norm_param.{name}"
-        for name in ("scale_bias", "scale_filler", "bias_filler", "filler", "relu", "fused_relu")
-    )
+    fork_fields = tuple(f"batch_norm_param.{name}" for name in _FORK_SETTINGS.split())
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
         settings, self.channels = self.definition.batch_norm_param, (*shapes[0], 1, 1)[1]
@@ -100,6 +99,8 @@ class BatchNorm(Layer):
             scale = (variances * factor + eps) ** -0.5
             return (x - (means * factor).reshape(shape)) * scale.reshape(shape)
 
+        if not averaged and 0 < settings.stats_batch_size != x.shape[0]:
+            return self._in_groups(call, settings.stats_batch_size)
         axes = [axis for axis in range(x.ndim) if axis != 1]
         y, mean, variance = standardize(x, axes, eps)
         samples, decay = x.size // max(self.channels, 1), settings.moving_average_fraction
@@ -113,6 +114,23 @@ class BatchNorm(Layer):
         call.update_weight(1, variances * decay + variance.reshape(means.shape) * unbias)
         call.update_weight(2, count * decay + 1)
         return y
+
+    def _in_groups(self, call: Call, size: int) -> Tensor:
+        settings, (x,) = self.definition.batch_norm_param, call.bottoms
+        groups, left_over = divmod(x.shape[0], size)
+        if left_over:
+            raise ShapeError(f"stats_batch_size {size} must divide the batch of {x.shape[0]}")
+        grouped = x.reshape((groups, size, self.channels, math.prod(x.shape[2:])))
+        y, mean, variance = standardize(grouped, [1, 3], settings.eps)
+        samples, decay = size * grouped.shape[3], settings.moving_average_fraction
+        # What is left of each group's statistics, once the later groups have been added.
+        kept = decay ** (groups - 1 - fn.positions(mean, 0))
+        for index, new in enumerate([mean, variance * (samples / max(samples - 1, 1)), kept**0]):
+            old = fn.stop_gradient(call.weights[index])
+            call.update_weight(
+                index, old * decay**groups + (new * kept).sum([0]).reshape(old.shape)
+            )
+        return y.reshape(x.shape)
 
 
 @register("MVN")

@@ -71,6 +71,10 @@ class SoftmaxWithLoss(Loss):
             return [fn.where(counted, (probabilities - chosen) * (g / divisor * importance), 0)]
 
         tops = [fn.with_gradient(loss, [scores], rule), fn.stop_gradient(probabilities)]
+        if len(self.definition.top) > 2:
+            tops.append(
+                fn.stop_gradient(fn.where(counted, terms, 0).reshape(call.bottoms[1].shape))
+            )
         return tops[: max(len(self.definition.top), 1)]
 
 

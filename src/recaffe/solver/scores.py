@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.errors import ShapeError
-from recaffe.layers.detection.evaluate import VERDICT_WIDTH, DetectionEvaluate, average_precisions
+from recaffe.layers.detection.evaluate import Judge, average_precisions
 from recaffe.net.net import Net
+from recaffe.vision.boxes import Floats
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +52,8 @@ class Score:
     batches: int = 0
     loss_sum: float = 0.0
     sums: Outputs = field(default_factory=dict)
-    # Each batch's rows, for the outputs of DetectionEvaluate layers.
-    verdicts: dict[str, list[NDArray[np.float64]]] = field(default_factory=dict)
+    # Each batch's rows, for the outputs of layers that judge detections.
+    verdicts: dict[str, list[Floats]] = field(default_factory=dict)
     ap_version: str = "Integral"
 
     @classmethod
@@ -60,9 +61,12 @@ class Score:
         net.forward()
         net.raise_faults()
         outputs = read_outputs(net)
-        judges = (wired for wired in net.layers if isinstance(wired.layer, DetectionEvaluate))
-        names = {wired.tops[0].name for wired in judges}.intersection(outputs)
-        verdicts = {name: [outputs.pop(name).reshape(-1, VERDICT_WIDTH)] for name in names}
+        verdicts = {
+            top.name: [wired.layer.verdicts(outputs.pop(top.name).reshape(top.shape))]
+            for wired in net.layers
+            for top in wired.tops
+            if isinstance(wired.layer, Judge) and top.name in outputs
+        }
         return cls(1, net.loss(), outputs, verdicts)
 
     @property

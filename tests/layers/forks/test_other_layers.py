@@ -231,6 +231,6 @@ def test_intels_batch_norm_fillers_start_the_scale_layer_after_it():
                 batch_norm_param { filler { value: 0 } bias_filler { value: 3 } } }
         layer { name: "scale" type: "Scale" bottom: "y" top: "y"
                 scale_param { bias_term: true } }"""
-    *_, statistics, scale = Net(parse_net(text), pb.TRAIN, device="reference").sites
+    *_, statistics, scale = Net(parse_net(text), pb.TRAIN, device="reference").layers
     assert len(statistics.weights) == 3
     assert [weight.data.tolist() for weight in scale.weights] == [[0, 0], [3, 3]]

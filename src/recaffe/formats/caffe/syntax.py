@@ -7,6 +7,7 @@ import unicodedata
 from google.protobuf import text_format
 
 from recaffe.errors import DefinitionError
+from recaffe.formats.caffe.known_forks import fork_with_field
 from recaffe.formats.caffe.schema import Message
 
 MAX_NESTING = 64
@@ -137,6 +138,8 @@ def _unknown_field(block: Message, name: str) -> str:
     if name[0].isdigit():
         return "a field's name is expected here. Write decimals as 0.5, and lists as [1, 2]."
     problem = f"{block.name} has no field `{name}`."
+    if fork := fork_with_field(block.name, name):
+        return f"{problem} The fork {fork} has it, and recaffe does not support it."
     messages = block.file.message_types_by_name
     for own, other, kinds in (
         ("NetParameter", "SolverParameter", "a solver, where a net is expected"),

@@ -80,6 +80,8 @@ def upgrade_net(net: Message, origin: str) -> None:
     for index, layer in enumerate(net.layer):
         if layer.batch_norm_param.HasField("filler"):
             _move_fillers_to_scale(layer, net.layer[index + 1 :])
+        if layer.type == "BatchNorm" and net.HasField("bn_stats_batch_size"):
+            layer.batch_norm_param.stats_batch_size = net.bn_stats_batch_size
         # Old definitions had to freeze BatchNorm's statistics themselves.
         if layer.type == "BatchNorm" and len(layer.param) == 3:
             for spec in layer.param:
@@ -177,6 +179,15 @@ def _upgrade_v1_layer(old: Message, layer: Message) -> None:
         _move_shared_fields(layer.convolution_param, layer.convolution3d_param)
     elif layer.type == "Pooling3D":
         _move_shared_fields(layer.pooling_param, layer.pooling3d_param)
+    elif layer.type == "VideoData":
+        clips = layer.image_data_param
+        for name in filter(clips.HasField, (*_TRANSFORM_FIELDS, "mean_value")):
+            # That release reads mean_value only if there is no mean_file.
+            if name != "mean_value" or not layer.transform_param.mean_file:
+                _assign(layer.transform_param, name, getattr(clips, name))
+            clips.ClearField(name)
+        clips.ClearField("show_data")
+        _move_shared_fields(clips, layer.video_data_param)
 
 
 def _old_transform_fields(layer: Message) -> list[str]:
@@ -241,6 +252,6 @@ def _assign(message: Message, name: str, value: Any) -> None:
         current.SetInParent()
         current.MergeFrom(value)
     elif hasattr(current, "extend"):
-        current.extend([value] if isinstance(value, int) else value)
+        current.extend([value] if isinstance(value, int | float) else value)
     else:
         setattr(message, name, value)

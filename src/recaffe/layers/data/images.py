@@ -13,6 +13,7 @@ from recaffe.errors import DefinitionError
 from recaffe.formats.caffe.schema import Message
 from recaffe.formats.datasets.lists import ImageList
 from recaffe.layers.base import Call, Tops, register
+from recaffe.layers.data.resizing import RESIZING_FIELDS, resizes_at_random, resizing_loader
 from recaffe.layers.data.source import SourceLayer
 from recaffe.layers.data.transform import Transform, size_setting
 from recaffe.vision.decode import Decoder
@@ -22,11 +23,15 @@ log = logging.getLogger(__name__)
 
 class _LabelledImages(SourceLayer):
     top_count = (1, 2)
+    fork_fields = RESIZING_FIELDS
 
     def loader(self, images: Images, shuffle: bool, prefetch: int = 4) -> Loader:
-        self._transform = Transform(
-            self.definition.transform_param, self.context, images.shape, images.describe(0)
-        )
+        settings, context, first = self.definition.transform_param, self.context, images.describe(0)
+        if resizes_at_random(settings):
+            loader = resizing_loader(images, settings, context.training, shuffle)
+            self._transform = Transform.after_the_host(settings, context, loader.shape, first)
+            return loader
+        self._transform = Transform(settings, context, images.shape, first)
         return ImageLoader(images, self._transform.geometry, shuffle, prefetch)
 
     def forward(self, call: Call) -> Tops:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Tensor, replaced
 from recaffe.layers.base import Context
+from recaffe.vision.crops import Crop
 from recaffe.vision.decode import MAX_PIXELS
 from recaffe.vision.normalize import normalize
 from recaffe.vision.resize import WEIGHT_ONE, resize, taps
@@ -76,6 +78,27 @@ class Transform:
                     "or use mean_value"
                 )
             self._mean = resize(self._mean, *size)
+
+    @classmethod
+    def after_the_host(
+        cls, settings: Message, context: Context, shape: Shape, origin: str
+    ) -> Transform:
+        """For images that the host has cut to `shape`. A larger mean image gives its centre."""
+        uncut = copy.deepcopy(settings)
+        for field in ("crop_size", "mean_file", "mean_value"):
+            uncut.ClearField(field)
+        transform = cls(uncut, context, shape, origin)
+        transform._mean = mean = read_mean(settings, shape[0], context.folder)
+        if mean is not None and settings.mean_file:
+            top, left = np.subtract(mean.shape[1:], shape[1:]) // 2
+            if len(mean) != shape[0] or min(top, left) < 0:
+                raise ShapeError(
+                    f"the mean in {settings.mean_file} is {describe_shape(mean.shape)}, but "
+                    f"{origin} becomes {describe_shape(shape)}. Use mean_value"
+                )
+            transform._mean = Crop(top, left, shape[1], shape[2])(mean)
+            transform.geometry = Geometry(mean_file=settings.mean_file)
+        return transform
 
     def __call__(self, images: Tensor, placements: Tensor | None) -> Tensor:
         """`placements` has each crop's top and left, and 1 to mirror it. Without, it is centred."""

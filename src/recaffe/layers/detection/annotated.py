@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from recaffe.layers.base import Call, Tops, register
 from recaffe.layers.data.source import SourceLayer
 from recaffe.layers.data.transform import read_mean
 from recaffe.layers.detection.augment import Augmenter
+from recaffe.layers.detection.yolo_labels import ROW_WIDTH, as_rows
 from recaffe.vision.box_coding import LABEL_WIDTH
 from recaffe.vision.boxes import Floats
 from recaffe.vision.decode import Decoder, Pixels
@@ -30,6 +31,8 @@ from recaffe.vision.normalize import normalize
 log = logging.getLogger(__name__)
 
 _TRANSFORMS = "resize_param distort_param expand_param emit_constraint crop_h crop_w"
+_YOLO_ROWS = 300
+_BATCHES_A_SIZE = 10
 
 
 @register("AnnotatedData")
@@ -39,17 +42,20 @@ class AnnotatedData(SourceLayer):
     A row is image, class, instance, left, top, right, bottom and difficult, with the box in
     fractions of the image. A batch without objects has one row of -1. From a database made for
     classification, the labels are (N, 1, 1, 1).
+
+    MobileNet-YOLO's `yolo_data_type: 1` gives (N, 1, 300, 5): rows of class - 1 and the box's
+    centre and sides, then zeros. Of several `resize_param`, one is drawn for every ten batches.
     """
 
     top_count = (1, 2)
     settings_field = "data_param"
     shapes_vary = True
-    fork_fields = tuple(f"transform_param.{name}" for name in _TRANSFORMS.split())
+    fork_fields = (*(f"transform_param.{n}" for n in _TRANSFORMS.split()), "dialect: FACEBOXES")
 
     def open(self, path: Path, settings: Message) -> Loader:
         transform, own = self.definition.transform_param, self.definition.annotated_data_param
-        if own.yolo_data_type or own.anno_type != pb.AnnotatedDatum.BBOX:
-            raise DefinitionError("only SSD's labels are supported: no yolo_data_type, and BBOX")
+        if own.yolo_data_type not in (0, 1) or own.anno_type != pb.AnnotatedDatum.BBOX:
+            raise DefinitionError("only boxes are supported: a yolo_data_type of 0 or 1, and BBOX")
         if transform.force_color and transform.force_gray:
             raise DefinitionError("give force_color or force_gray, but not both")
         records = _Records(
@@ -58,18 +64,34 @@ class AnnotatedData(SourceLayer):
         self._has_boxes = records.has_boxes or own.HasField("anno_type")
         mean = read_mean(transform, records.channels, self.context.folder)
         self._mean_values = None if transform.HasField("mean_file") else mean
-        augmenter = Augmenter(transform, own.batch_sampler, mean, self.context.training)
-        return _AnnotatedLoader(records, augmenter, settings.shuffle)
+        augmenters = [
+            Augmenter(self.definition, resize, mean, self.context.training)
+            for resize in list(transform.resize_param) or [None]
+        ]
+        odds = np.array([resize.prob for resize in transform.resize_param])
+        if len(odds) > 1 and not (odds.min() >= 0 < odds.sum()):
+            raise DefinitionError("each resize_param needs a prob of 0 or more, and one above 0")
+        return _AnnotatedLoader(
+            records, augmenters, odds if len(odds) > 1 else np.ones(1), settings
+        )
 
     def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
         images, ((_, count, _), _), _ = self.source.loader.layout(self.batch_size)
         labels = (1, 1, count, LABEL_WIDTH) if self._has_boxes else (self.batch_size, 1, 1, 1)
+        if self._has_boxes and self.definition.annotated_data_param.yolo_data_type:
+            labels = (self.batch_size, 1, _YOLO_ROWS, ROW_WIDTH)
         return [images, (labels, "float32")]
 
     def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
         images, padded, classes = next(self.source)
         if not self._has_boxes:
             return [images, classes.reshape(-1, 1, 1, 1)]
+        if (settings := self.definition.annotated_data_param).yolo_data_type:
+            table = np.zeros((len(images), 1, _YOLO_ROWS, ROW_WIDTH), np.float32)
+            for (own,), rows in zip(table, padded, strict=True):
+                rows = rows[(rows[:, 0] >= 0) & (settings.train_diffcult | (rows[:, 7] == 0))]
+                own[: len(rows)] = as_rows(rows[:_YOLO_ROWS])
+            return [images, table]
         rows = padded[padded[..., 0] >= 0]
         return [images, (rows if len(rows) else padded[0, :1])[None, None]]
 
@@ -122,14 +144,11 @@ class _AnnotatedLoader(Loader):
     """Batches of images, their objects' rows padded with rows of -1, and their own labels."""
 
     def __init__(
-        self,
-        records: _Records,
-        augment: Callable[[Pixels, Floats, np.random.Generator], tuple[NDArray[Any], Floats]],
-        shuffle: bool,
+        self, records: _Records, augmenters: Sequence[Augmenter], odds: Floats, settings: Message
     ) -> None:
-        self._records, self._augment = records, augment
-        self._order = Order([len(self)], shuffle)
-        image, labels, _ = self._sample(0, np.random.default_rng(0))
+        self._records, self._augmenters, self._chances = records, augmenters, odds / odds.sum()
+        self._order = Order([len(self)], settings.shuffle)
+        image, labels, _ = self._sample(augmenters[0], 0, np.random.default_rng(0))
         self._first = image.shape, image.dtype.name, max(len(labels), 1)
 
     def __len__(self) -> int:
@@ -140,16 +159,21 @@ class _AnnotatedLoader(Loader):
         labels = (batch_size, objects, LABEL_WIDTH)
         return [((batch_size, *shape), dtype), (labels, "float32"), ((batch_size,), "float32")]
 
-    def _sample(self, index: int, random: np.random.Generator) -> tuple[NDArray[Any], Floats, int]:
+    def _sample(
+        self, augment: Augmenter, index: int, random: np.random.Generator
+    ) -> tuple[NDArray[Any], Floats, int]:
         image, labels, record = self._records.read(index)
         try:
-            return *self._augment(image, labels, random), record.datum.label
+            return *augment(image, labels, random), record.datum.label
         except DataError as error:
             raise DataError(f"{self._records.database.describe(index)}: {error}.") from None
 
     def load(self, samples: Samples, spread: Spread) -> Batch | None:
         jobs = list(zip(self._order.records(samples).tolist(), samples.generators(), strict=True))
-        loaded = spread(lambda part: [self._sample(*job) for job in jobs[part]], len(jobs))
+        turn = int(samples.numbers[0]) // (samples.batch_size * _BATCHES_A_SIZE)
+        draw = np.random.default_rng([samples.seed, 2, turn])
+        augment = self._augmenters[draw.choice(len(self._chances), p=self._chances)]
+        loaded = spread(lambda part: [self._sample(augment, *job) for job in jobs[part]], len(jobs))
         images, labels, classes = zip(*loaded, strict=True)
         padded = np.full((len(jobs), max(1, *map(len, labels)), LABEL_WIDTH), -1, np.float32)
         for row, (image, own) in enumerate(zip(images, labels, strict=True)):

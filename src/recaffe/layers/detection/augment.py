@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from recaffe.data.datum import describe_shape
 from recaffe.errors import DataError, DefinitionError
 from recaffe.formats.caffe.schema import Message
+from recaffe.layers.data.resizing import random_mode
 from recaffe.layers.data.transform import size_setting
 from recaffe.layers.detection import frames
 from recaffe.layers.detection.frames import Size
@@ -20,13 +21,26 @@ from recaffe.vision.decode import MAX_PIXELS, Pixels
 from recaffe.vision.distortion import check_distortion, distort
 from recaffe.vision.interpolation import interpolate
 
+# FaceBoxes drops a face unless both its sides are longer than this, in pixels.
+_LEAST_FACE = 15
 
-def sample_crops(batch_sampler: Message, objects: Floats, random: np.random.Generator) -> Floats:
-    """Those of `max_trials` random boxes that meet the constraint with some object."""
+
+def sample_crops(
+    batch_sampler: Message,
+    objects: Floats,
+    random: np.random.Generator,
+    square: Floats | None = None,
+) -> Floats:
+    """Those of `max_trials` random boxes that meet the constraint with some object.
+
+    Given the sides of the image's largest `square`, in fractions of it, the boxes are square.
+    """
     sampler, trials = batch_sampler.sampler, batch_sampler.max_trials
     scales = random.uniform(sampler.min_scale, sampler.max_scale, (trials, 1))
     ratios = random.uniform(sampler.min_aspect_ratio, sampler.max_aspect_ratio, (trials, 1))
     sides = scales * ratios.clip(scales**2, scales**-2) ** [0.5, -0.5]
+    if square is not None:
+        sides = scales * square
     corners = random.random((trials, 2)) * (1 - sides)
     crops = np.hstack([corners, corners + sides])
     if bounds := batch_sampler.sample_constraint.ListFields():
@@ -37,6 +51,14 @@ def sample_crops(batch_sampler: Message, objects: Floats, random: np.random.Gene
             met &= values >= bound if end == "min" else values <= bound
         crops = crops[met.any(1)]
     return crops[: batch_sampler.max_sample] if batch_sampler.HasField("max_sample") else crops
+
+
+def _jittered(jitter: float, keeps_shape: bool, random: np.random.Generator) -> Floats:
+    """MobileNet-YOLO's crop, which is short of each side by up to none, half or all of `jitter`."""
+    most = jitter * random.choice([0, 0.5, 1], p=[0.2, 0.2, 0.6])
+    sides = 1 - most * random.random(1 if keeps_shape else 2)
+    corner = random.random(2) * (1 - sides)
+    return np.hstack([corner, corner + sides])[None]
 
 
 def _measure(name: str, crops: Floats, objects: Floats) -> Floats:
@@ -54,18 +76,24 @@ class Augmenter:
     """
 
     def __init__(
-        self, settings: Message, samplers: Sequence[Message], mean: Floats | None, training: bool
+        self, definition: Message, resize: Message | None, mean: Floats | None, training: bool
     ) -> None:
-        self._settings, self._training = settings, training
+        settings, own = definition.transform_param, definition.annotated_data_param
+        self._settings, self._training, samplers = settings, training, own.batch_sampler
+        self._is_faceboxes = definition.dialect == definition.FACEBOXES
+        jitters = not samplers and (own.yolo_data_type or own.HasField("yolo_data_jitter"))
+        self._jitter = own.yolo_data_jitter if jitters else 0
+        if not 0 <= self._jitter < 1:
+            raise DefinitionError("yolo_data_jitter must be 0 or more, and below 1")
         self._samplers = [sampler for sampler in samplers if sampler.use_original_image]
         self._mean_image = mean if settings.HasField("mean_file") else None
         self._fill = 0 if mean is None else mean.mean((1, 2), keepdims=True).round().clip(0, 255)
-        self.resize = settings.resize_param[0] if settings.resize_param else None
+        self.resize = resize
         self._crop = size_setting(settings, "crop_h", "crop_w")
         if settings.crop_size:
             self._crop = settings.crop_size, settings.crop_size
-        if len(settings.resize_param) > 1 or settings.resize_height or settings.resize_width:
-            raise DefinitionError("give the size in one resize_param, and nowhere else")
+        if settings.resize_height or settings.resize_width:
+            raise DefinitionError("give the size in resize_param, and nowhere else")
         if self.resize is not None:
             frames.check_resize(self.resize)
         if not 1 <= settings.expand_param.max_expand_ratio <= 100:
@@ -106,7 +134,7 @@ class Augmenter:
             )
         top, left = random.integers(slack + 1) if self._training else slack // 2
         frame = np.array([left, top, left + crop[1], top + crop[0]]) / (size[::-1] * 2)
-        labels = self._seen_in(frame, labels)
+        labels = self._seen_in(frame, labels, size[::-1])
         image = image[:, top : top + crop[0], left : left + crop[1]]
         if self._settings.mirror and random.random() < 0.5:
             image, labels[:, [3, 5]] = image[..., ::-1], 1 - labels[:, [5, 3]]
@@ -123,11 +151,18 @@ class Augmenter:
         if expansion.max_expand_ratio >= 1.01 and random.random() < expansion.prob:
             sides = (size * random.uniform(1, expansion.max_expand_ratio)).astype(int)
             start = -(random.random(2) * (sides - size)).astype(int)
-            labels = self._seen_in(np.r_[start, start + sides] / np.tile(size, 2), labels)
-        crops = [sample_crops(sampler, labels[:, LABEL_BOX], random) for sampler in self._samplers]
+            labels = self._seen_in(np.r_[start, start + sides] / np.tile(size, 2), labels, size)
+        square = sides.min() / sides if self._is_faceboxes else None
+        crops = [
+            sample_crops(each, labels[:, LABEL_BOX], random, square) for each in self._samplers
+        ]
+        if self._jitter:
+            resize = self.resize
+            pads = resize is not None and resize.resize_mode == resize.FIT_LARGE_SIZE_AND_PAD
+            crops = [_jittered(self._jitter, pads, random)]
         if sum(map(len, crops)):
             crop = random.choice(np.concatenate(crops))
-            labels = self._seen_in(crop, labels)
+            labels = self._seen_in(crop, labels, sides)
             start = start + (crop[:2] * sides).astype(int)
             sides = np.maximum(((crop[2:] - crop[:2]) * sides).astype(int), 1)
         if sides.prod() > MAX_PIXELS:
@@ -141,7 +176,7 @@ class Augmenter:
         return _placed(shown, (y, x), (sides[1], sides[0]), self._fill), labels
 
     def _resized(self, image: Pixels, resize: Message, random: np.random.Generator) -> Pixels:
-        mode = resize.Interp_mode.Name(random.choice(list(resize.interp_mode) or [resize.LINEAR]))
+        mode = random_mode(resize, random)
         image = interpolate(image, *frames.fitted_size(resize, image.shape[1:]), mode)
         if resize.resize_mode != resize.FIT_LARGE_SIZE_AND_PAD:
             return image
@@ -157,8 +192,8 @@ class Augmenter:
         fill = np.rint(list(resize.pad_value) or [0]).clip(0, 255).reshape(-1, 1, 1)
         return _placed(image, tuple(slack // 2), size, fill)
 
-    def _seen_in(self, frame: Floats, labels: Floats) -> Floats:
-        """The labels that a view of `frame` keeps, in fractions of it."""
+    def _seen_in(self, frame: Floats, labels: Floats, pixels: ArrayLike) -> Floats:
+        """The labels that a view of `frame` keeps, in fractions of it. `pixels` are the sides."""
         boxes, constraint = labels[:, LABEL_BOX], self._settings.emit_constraint
         seen = frames.relative_to(frame, boxes)
         kept = (seen[:, 2:] > seen[:, :2]).all(1)
@@ -167,6 +202,8 @@ class Augmenter:
         elif self._settings.HasField("emit_constraint"):
             centres = (boxes[:, :2] + boxes[:, 2:]) / 2
             kept &= ((centres >= frame[:2]) & (centres <= frame[2:])).all(1)
+            if self._is_faceboxes:
+                kept &= ((boxes[:, 2:] - boxes[:, :2]) * np.array(pixels) > _LEAST_FACE).all(1)
         labels = labels[kept]
         labels[:, LABEL_BOX] = seen[kept]
         return labels

@@ -22,17 +22,25 @@ AP_VERSIONS = ("11point", "MaxIntegral", "Integral")
 VERDICT_WIDTH = 5
 
 
+class Judge(HostLayer):
+    """Marks detections right or wrong. A test gives its top's mean average precision."""
+
+    bottom_count = (2, 2)
+    host_bottoms = (0, 1)
+    differentiable_bottoms = 0
+
+    def verdicts(self, top: Floats) -> Floats:
+        """The top, as the rows that `average_precisions` takes."""
+        return top.reshape(-1, VERDICT_WIDTH)
+
+
 @register("DetectionEvaluate")
-class DetectionEvaluate(HostLayer):
+class DetectionEvaluate(Judge):
     """Detections and AnnotatedData's labels to (1, 1, rows, 5).
 
     First comes a row (-1, class, objects, -1, -1) for each class, and then a row (image, class,
     score, true, false) for each detection. One that finds an ignored, difficult object is neither.
     """
-
-    bottom_count = (2, 2)
-    host_bottoms = (0, 1)
-    differentiable_bottoms = 0
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
         settings = self.definition.detection_evaluate_param

@@ -15,7 +15,7 @@ from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import Call, HostLayer, Tops, Weight, register
 from recaffe.layers.detection.matching import IGNORED, Assigner, Targets
-from recaffe.layers.labels import normalization_mode
+from recaffe.layers.labels import loss_divisor, normalization_mode
 from recaffe.layers.loss import Loss, total
 from recaffe.layers.neuron import softplus
 from recaffe.layers.softmax import LARGEST_TERM
@@ -29,28 +29,37 @@ def smooth_l1(gap: Tensor, sigma: float = 1) -> Tensor:
     return fn.with_gradient(slope * (gap - slope * (0.5 / sigma**2)), [gap], lambda g: [g * slope])
 
 
+def one_shape(bottoms: Sequence[Tensor]) -> list[Tensor]:
+    """All in the shape of the first. They may differ only in how a sample is laid out."""
+    first = bottoms[0]
+    if any(x.size != first.size or x.shape[:1] != first.shape[:1] for x in bottoms):
+        shapes = " and ".join(str(x.shape) for x in bottoms)
+        raise ShapeError(f"the bottoms must have one shape, but are {shapes}")
+    return [x.reshape(first.shape) for x in bottoms]
+
+
 @register("SmoothL1Loss")
 class SmoothL1Loss(Loss):
-    """loss = sum(outer * smooth_l1(inner * (a - b))) / N. The weights are optional bottoms."""
+    """loss = sum(outer * smooth_l1(inner * (a - b))) / N. The weights are optional bottoms.
+
+    With a `loss_param` that chooses one, the divisor is SmoothL1LossOHEM's, as in R-FCN.
+    """
 
     bottom_count = (2, 4)
     differentiable_bottoms = 2
-    fork_fields = ()
 
     def forward(self, call: Call) -> Tops:
         sigma, first = self.definition.smooth_l1_loss_param.sigma, call.bottoms[0]
         if not sigma > 0:
             raise DefinitionError(f"sigma must be above 0, not {sigma:g}")
-        if any(x.size != first.size or x.shape[:1] != first.shape[:1] for x in call.bottoms):
-            shapes = " and ".join(str(x.shape) for x in call.bottoms)
-            raise ShapeError(f"the bottoms must have one shape, but are {shapes}")
-        a, b, *weights = (x.reshape(first.shape) for x in call.bottoms)
+        a, b, *weights = one_shape(call.bottoms)
         terms = smooth_l1((a - b) * weights[0] if weights else a - b, sigma)
         if len(weights) == 2:
             terms = terms * weights[1]
         settings = self.definition.loss_param
-        divisor = 1 if settings.normalization == settings.NONE else math.prod(first.shape[:1])
-        return total(terms) / max(divisor, 1)
+        places = call.graph.full(first.shape[:1] + first.shape[2:], 1)
+        batch = math.prod(first.shape[:1])
+        return total(terms) / loss_divisor(settings, settings.BATCH_SIZE, places, batch)
 
 
 @register("MultiBoxLoss")

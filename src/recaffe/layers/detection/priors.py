@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from recaffe.errors import DefinitionError, ShapeError
-from recaffe.formats.caffe.schema import Message
+from recaffe.formats.caffe.schema import Message, pb
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
+from recaffe.layers.detection.dense_priors import face_boxes, fixed_boxes
+from recaffe.vision.boxes import Floats
 
 
 @register("PriorBox")
@@ -20,14 +22,22 @@ class PriorBox(Layer):
     Only the shapes of the bottoms, the map and the image, matter. Coordinates are fractions of
     the image. For each `min_size` a cell has a square of that side, one of side
     sqrt(min_size * max_size), and a box of the first one's area for each aspect ratio.
+
+    TextBoxes repeats each box half a cell lower. FaceBoxes spreads 16 boxes of size 32 and 4 of
+    size 64 over a cell, or `density` by `density` boxes of each `fixed_size`.
     """
 
     bottom_count = (1, 2)
     differentiable_bottoms = 0
+    fork_fields = (
+        *(f"prior_box_param.{name}" for name in ("fixed_size", "fixed_ratio", "density")),
+        "dialect: FACEBOXES",
+        "dialect: TEXTBOXES",
+    )
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
         settings = self.definition.prior_box_param
-        self._sides = _box_sides(settings)
+        self._boxes = _cell_boxes(settings, self.definition.dialect)
         self._variances = list(settings.variance) or [0.1]
         if len(self._variances) not in (1, 4) or min(self._variances) <= 0:
             raise DefinitionError("give variance once or four times, and above 0")
@@ -44,16 +54,42 @@ class PriorBox(Layer):
         cells = np.array(shapes[0][:1:-1])
         image = np.array(self._image or shapes[1][:1:-1])
         places = np.stack(np.meshgrid(*map(np.arange, cells)), -1).reshape(-1, 1, 2)
-        centres = (places + settings.offset) * (self._step or image / cells)
-        halves = self._sides / 2
+        is_text = self.definition.dialect == self.definition.TEXTBOXES
+        if is_text:
+            places = places + np.resize([0, 0, 0, 0.5], (len(self._boxes), 2))
+        shifts, halves = self._boxes[:, :2], self._boxes[:, 2:] / 2
+        centres = (places + settings.offset) * (self._step or image / cells) + shifts
         boxes = np.concatenate([(centres - halves) / image, (centres + halves) / image], -1)
-        if settings.clip:
+        if settings.clip or (is_text and not settings.HasField("clip")):
             boxes = boxes.clip(0, 1)
+        elif settings.fixed_size:
+            boxes = boxes.clip([0, 0, -np.inf, -np.inf], [np.inf, np.inf, 1, 1])
         variances = np.broadcast_to(self._variances, boxes.shape)
         return call.graph.constant(np.stack([boxes, variances]).reshape(1, 2, -1))
 
 
-def _box_sides(settings: Message) -> np.typing.NDArray[np.float64]:
+def count_priors(settings: Message, dialect: int) -> int | None:
+    """How many boxes a cell has in this dialect, if the settings suit it."""
+    try:
+        return len(_cell_boxes(settings, dialect))
+    except DefinitionError:
+        return None
+
+
+def _cell_boxes(settings: Message, dialect: int) -> Floats:
+    """A row for each of a cell's boxes: its shift across and down, and its sides, in pixels."""
+    if settings.fixed_size or settings.density or settings.fixed_ratio:
+        return fixed_boxes(settings)
+    is_text = dialect == pb.LayerParameter.TEXTBOXES
+    sides = _box_sides(settings, float if is_text else int)
+    if dialect == pb.LayerParameter.FACEBOXES:
+        if len(sides) != len(settings.min_size):
+            raise DefinitionError("FaceBoxes' priors take no max_size and no aspect_ratio")
+        return face_boxes(settings)
+    return np.pad(sides, [(0, 0), (2, 0)]).repeat(2 if is_text else 1, axis=0)
+
+
+def _box_sides(settings: Message, whole: Callable[[float], float]) -> np.typing.NDArray[np.float64]:
     """The width and height of each of a cell's boxes, in pixels."""
     least, most = settings.min_size, settings.max_size
     numbers = [*least, *most, *settings.aspect_ratio]
@@ -67,8 +103,8 @@ def _box_sides(settings: Message) -> np.typing.NDArray[np.float64]:
             ratios += [ratio, 1 / ratio] if settings.flip else [ratio]
     sides: list[tuple[float, float]] = []
     # SSD drops the fraction of a size, and its models were trained on the result.
-    for index, side in enumerate(map(int, least)):
-        squares = [side, math.sqrt(side * int(most[index]))] if most else [side]
+    for index, side in enumerate(map(whole, least)):
+        squares = [side, math.sqrt(side * whole(most[index]))] if most else [side]
         sides += [(square, square) for square in squares]
         sides += [(side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in ratios[1:]]
     return np.array(sides, np.float64)

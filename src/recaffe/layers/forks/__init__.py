@@ -1,5 +1,23 @@
 """Layers from Caffe's forks, other than those for detection."""
 
-from recaffe.layers.forks import arrange, convolution, elementwise, interp, normalization
+from recaffe.layers.forks import (
+    arrange,
+    convolution,
+    ctc,
+    elementwise,
+    faces,
+    interp,
+    normalization,
+    segmentation,
+)
 
-__all__ = ["arrange", "convolution", "elementwise", "interp", "normalization"]
+__all__ = [
+    "arrange",
+    "convolution",
+    "ctc",
+    "elementwise",
+    "faces",
+    "interp",
+    "normalization",
+    "segmentation",
+]

@@ -1,11 +1,11 @@
-"""MobileNet's activation and SENet's gated sum."""
+"""MobileNet's and FaceBoxes' activations, and SENet's gated sum."""
 
 from __future__ import annotations
 
 from recaffe.errors import ShapeError
 from recaffe.graph import functions as fn
 from recaffe.graph.tensor import Tensor
-from recaffe.layers.base import Call, Layer, Tops, register
+from recaffe.layers.base import Call, Layer, Tops, canonical_axis, register
 from recaffe.layers.neuron import Neuron, leaky_relu
 
 
@@ -17,6 +17,16 @@ class ReLU6(Neuron):
         rectified = leaky_relu(x, self.definition.relu6_param.negative_slope)
         y = fn.minimum(rectified, 6)
         return fn.with_gradient(y, [rectified], lambda g: [fn.where(y < 6, g, 0)])
+
+
+@register("CReLU", replaceable=True)
+class CReLU(Layer):
+    """ReLU of x and ReLU of -x, joined along `concat_axis`."""
+
+    def forward(self, call: Call) -> Tops:
+        settings, (x,) = self.definition.crelu_param, call.bottoms
+        halves = [leaky_relu(half, settings.negative_slope) for half in (x, -x)]
+        return fn.concatenate(halves, canonical_axis(settings.concat_axis, x.shape, "concat_axis"))
 
 
 @register("Axpy")

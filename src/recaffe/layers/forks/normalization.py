@@ -13,6 +13,7 @@ from recaffe.layers.normalization import standardize
 
 _SEGNET_FIELDS = {"bn_mode", "scale_filler", "shift_filler"}
 _SEGNET_EPS = 1e-9
+_PLAIN_EPS = 1e-6
 
 
 def _channels(shape: Shape) -> int:
@@ -29,17 +30,44 @@ def _by_channel(weight: Tensor, x: Tensor) -> Tensor:
 
 @register("Normalize")
 class Normalize(Layer):
-    """y = scale * x / sqrt(sum(x^2) + eps), over a whole sample or over each place's channels."""
+    """y = scale * x / sqrt(sum(x^2) + eps), over a whole sample or over each place's channels.
+
+    AM-Softmax's, with `normalize_param`, has no scale. It divides each place's channels by their
+    L2 or L1 norm, which a second top gives. Its tops have four axes.
+    """
+
+    top_count = (1, 2)
+    fork_fields = ("dialect: AM_SOFTMAX",)
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
-        settings, channels = self.definition.norm_param, _channels(shapes[0])
-        filler = settings.scale_filler if settings.HasField("scale_filler") else 1.0
-        return [Weight(() if settings.channel_shared else (channels,), filler)]
+        definition, channels = self.definition, _channels(shapes[0])
+        self._is_plain = definition.dialect == definition.AM_SOFTMAX or len(definition.top) > 1
+        self._is_plain |= definition.HasField("normalize_param")
+        if not self._is_plain:
+            settings = definition.norm_param
+            filler = settings.scale_filler if settings.HasField("scale_filler") else 1.0
+            return [Weight(() if settings.channel_shared else (channels,), filler)]
+        if definition.HasField("norm_param"):
+            raise DefinitionError("SSD's norm_param goes with one top, and no normalize_param")
+        if definition.normalize_param.normalize_type not in ("L1", "L2"):
+            raise DefinitionError('normalize_type must be "L1" or "L2"')
+        return ()
 
     def forward(self, call: Call) -> Tops:
         settings, (x,) = self.definition.norm_param, call.bottoms
+        if self._is_plain:
+            return self._plain(x.reshape(x.shape + (1,) * (4 - x.ndim)))
         squares = (x * x).sum(range(1, x.ndim) if settings.across_spatial else [1])
         return x * (squares + float(settings.eps)) ** -0.5 * _by_channel(call.weights[0], x)
+
+    def _plain(self, x: Tensor) -> Tops:
+        settings = self.definition.normalize_param
+        if settings.normalize_type == "L2":
+            norm = fn.sqrt((x * x).sum([1]) + _PLAIN_EPS)
+        else:
+            norm = abs(x).sum([1]) + _PLAIN_EPS
+        tops = [x / norm, norm if settings.bp_norm else fn.stop_gradient(norm)]
+        return tops[: len(self.definition.top)]
 
 
 @register("BN")

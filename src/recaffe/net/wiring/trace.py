@@ -275,6 +275,7 @@ class _LayerCall(Call):
     def update_weight(self, index: int, value: Tensor) -> None:
         weight = self._wired.weights[index]
         self._wired.updates_weights = True
+        self._trace._perishable.add(self.weights[index])
         self._trace.updates[weight.data_memory] = value.reshape(weight.shape)
 
     def state(self, name: str, shape: Shape) -> Tensor:
