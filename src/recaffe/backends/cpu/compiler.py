@@ -13,6 +13,8 @@ from recaffe.backends.cpu.algorithms import Algorithm
 from recaffe.backends.cpu.executable import CpuExecutable
 from recaffe.backends.cpu.kernels.launch import Launch, Machine
 from recaffe.backends.cpu.lower import lower
+from recaffe.backends.cpu.pooling import split_pools
+from recaffe.backends.cpu.rewrites import fill_vectors
 from recaffe.backends.cpu.select import select_kernels, suits_int8
 from recaffe.backends.cpu.team import ThreadPool
 from recaffe.backends.cpu.trial import time_convolution
@@ -53,16 +55,14 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
         machine, dtype = self._machine, "float32"
         if self._precision != "float32" and machine.instructions.multiplies("bfloat16"):
             dtype = "bfloat16"
+        function = fill_vectors(function, machine, dtype)
         if self._precision == "int8":
             suits = functools.partial(suits_int8, machine, dtype)
-            ranges, sums_pairs = (
-                self.options.ranges(function),
-                machine.multiplier("int8").sums_pairs,
-            )
-            function = quantize(function, ranges, suits, sums_pairs=sums_pairs)
+            sums_pairs = machine.multiplier("int8").sums_pairs
+            function = quantize(function, self.options.ranges(function), suits, True, sums_pairs)
         if dtype != "float32":
             function = narrow(function, dtype, heads(function) if function.stable else ())
-        return select_kernels(function, machine, dtype, self._choose)
+        return split_pools(select_kernels(function, machine, dtype, self._choose))
 
     def _choose(self, problem: ConvolutionProblem) -> Algorithm:
         candidates = algorithms.candidates(self._machine, problem)

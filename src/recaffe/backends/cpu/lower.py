@@ -8,9 +8,11 @@ from recaffe.backends.convolution.ops import Arrange
 from recaffe.backends.cpu import ops as cpu
 from recaffe.backends.cpu.kernels import direct, winograd, winograd_gradient
 from recaffe.backends.cpu.kernels.copy import copy_launch, map_launches, zero_launch
+from recaffe.backends.cpu.kernels.depthwise import depthwise_launch, fits
 from recaffe.backends.cpu.kernels.elementwise import random_launch
 from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.indexing import indexing_launch
+from recaffe.backends.cpu.kernels.interleave import interleave_launch
 from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch
 from recaffe.backends.cpu.kernels.packing import spaced_packing_launches
 from recaffe.backends.cpu.kernels.product import product_launches
@@ -46,6 +48,8 @@ def lower(machine: Machine, step: Step) -> list[Launch]:
             return [window_launch(machine, "max", op.window, False, inputs[0], outputs[1], largest)]
         case Arrange():
             return [copy_launch(machine, inputs[0], outputs[0])]
+        case cpu.Interleave():
+            return [interleave_launch(machine, inputs, outputs[0])]
         case cpu.Pack():
             return spaced_packing_launches(machine, inputs[0], outputs[0], op.dtype, scratch)
         case cpu.WinogradWeights():
@@ -82,6 +86,9 @@ def _heavy(
             shape = op.window, op.groups, op.outputs, machine.multiplier().tile(op.vectors)
             return winograd.convolution_launches(machine, *shape, x, other, epilogue, scratch)
         case cpu.Depthwise():
+            is_strided_gradient = op.transposed and max(op.window.stride) > 1
+            if fits(op.window, 1, epilogue.shape) and not is_strided_gradient:
+                return [depthwise_launch(machine, op.window, op.transposed, x, other, epilogue)]
             return [window_launch(machine, "weigh", op.window, op.transposed, x, other, epilogue)]
         case ops.MaxPool():
             return [window_launch(machine, "max", op.window, False, x, None, epilogue)]

@@ -8,6 +8,11 @@ from recaffe.graph.ops import Op, Shape, Window
 
 
 @dataclass(frozen=True)
+class Interleave(Op):
+    """Channel j of input i becomes channel j * inputs + i."""
+
+
+@dataclass(frozen=True)
 class Pack(Op):
     """(groups, columns, outer, inner) as (groups, panels, lines, width), in words of `dtype`."""
 
@@ -68,7 +73,7 @@ class WinogradWeightGradient(Convolving):
 
 @dataclass(frozen=True)
 class Depthwise(Convolving):
-    """An input, or if `transposed` a gradient, and (taps, channels) weights."""
+    """An input, or if `transposed` a gradient, and weights as (taps * group size, channels)."""
 
     transposed: bool
 

@@ -37,7 +37,7 @@ class CpuRules(LayoutRules):
             return None
         if position == 0 and isinstance(op, cpu.Direct | cpu.DirectWeightGradient) and op.planar:
             return plain_order(rank)
-        if isinstance(op, (*_POOLS, *_WEIGHT_GRADIENTS)) or (
+        if isinstance(op, (*_POOLS, *_WEIGHT_GRADIENTS, cpu.Interleave)) or (
             position == 0 and isinstance(op, _BY_PIXEL)
         ):
             return channels_last(rank)
@@ -50,7 +50,7 @@ class CpuRules(LayoutRules):
         op, rank = core_of(node.op), node.outputs[0].ndim
         if isinstance(op, Arrange):
             return op.order
-        if isinstance(op, _BY_PIXEL):
+        if isinstance(op, (*_BY_PIXEL, cpu.Interleave)):
             return channels_last(rank)
         if isinstance(op, cpu.DirectWeightGradient) and math.prod(op.window.kernel) > 1:
             return (*range(1, rank), 0) if op.planar else (*range(2, rank), 1, 0)
@@ -59,4 +59,6 @@ class CpuRules(LayoutRules):
         return plain_order(rank)
 
     def writes_with_gaps(self, node: Node) -> bool:
-        return isinstance(core_of(node.op), (*_BY_PIXEL, ops.Map, ops.MatrixProduct))
+        return isinstance(
+            core_of(node.op), (*_BY_PIXEL, cpu.Interleave, ops.Map, ops.MatrixProduct)
+        )

@@ -13,6 +13,7 @@ from recaffe.backends.cpu.instruction_sets.base import Tile
 from recaffe.backends.cpu.kernels import gemv, winograd
 from recaffe.backends.cpu.kernels.launch import Machine, round_up
 from recaffe.backends.cpu.kernels.packing import panels_shape, per_word, with_spare_lines
+from recaffe.backends.cpu.rewrites import find_shuffles, is_narrow
 from recaffe.graph import functions as fn
 from recaffe.graph import ops
 from recaffe.graph.ops import Shape, Window
@@ -42,7 +43,7 @@ def select_kernels(function: Function, machine: Machine, dtype: str, choose: Cho
             if isinstance(op, ops.MatrixProduct):
                 return _product(node, machine, dtype, choose) if is_stable else None
             problem = _problem(machine, node, dtype, is_stable)
-            if problem.is_depthwise:
+            if problem.is_depthwise or is_narrow(problem):
                 return _depthwise(node, problem)
             first, second = node.inputs
             return convolve(machine, problem, choose(problem), first, second, output.dtype)
@@ -52,7 +53,7 @@ def select_kernels(function: Function, machine: Machine, dtype: str, choose: Cho
             return node.inputs[0].broadcast_to(output.shape)
         return None
 
-    return rewrite(function, rule)
+    return find_shuffles(rewrite(function, rule), machine)
 
 
 def suits_int8(machine: Machine, otherwise: str, node: Node) -> bool:
@@ -115,14 +116,15 @@ def _product(node: Node, machine: Machine, dtype: str, choose: Chooser) -> Tenso
 
 def _depthwise(node: Node, problem: ConvolutionProblem) -> Tensor:
     (first, second), (output,) = node.inputs, node.outputs
-    shape = (math.prod(problem.window.kernel), problem.groups)
+    (channels, group, *_), taps = problem.w, math.prod(problem.window.kernel)
+    shape = taps * group, channels
     common = problem.window, problem.groups, problem.flops
     if problem.direction == "weights":
         result = output.graph.apply(cpu.DepthwiseWeightGradient(*common), node.inputs, shape)
         return result.transpose().reshape(output.shape)
-    weights = arranged(second.reshape(shape[::-1]).transpose(), dtype="float32")
+    weights = arranged(second.reshape((channels, group, taps)).transpose(), dtype="float32")
     op = cpu.Depthwise(*common, transposed=problem.direction == "data")
-    return output.graph.apply(op, [first, weights], output.shape, output.dtype)
+    return output.graph.apply(op, [first, weights.reshape(shape)], output.shape, output.dtype)
 
 
 def convolve(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recaffe.backends.convolution.ops import arranged
+from recaffe.backends.convolution.phases import phases_as_channels
 from recaffe.backends.convolution.problem import AnyConvolution, ConvolutionProblem
 from recaffe.backends.gpu.kernel import ceil_div
 from recaffe.backends.opencl.hardware import Engine, Hardware
@@ -155,7 +156,7 @@ def _reshaped(node: Node) -> Tensor | None:
         phases = math.prod(op.window.stride)
         is_thin = output.shape[1] < _LEAST_PHASE_CHANNELS * op.groups
         if max(op.window.dilation) == 1 < phases and (phases > _MOST_PHASES or is_thin):
-            return _phases_as_channels(node, op)
+            return phases_as_channels(node, op)
         return None
     x, other = node.inputs
     channels = ceil_div(x.shape[1], _VECTOR) * _VECTOR
@@ -171,28 +172,3 @@ def _reshaped(node: Node) -> Tensor | None:
         return wide.box(zeros, output.shape)
     weights = fn.pad(other, zeros, replaced(other.shape, 1, channels))
     return x.graph.apply(op, [x, weights], output.shape, output.dtype)
-
-
-def _phases_as_channels(node: Node, op: ops.ConvolutionDataGradient) -> Tensor:
-    """Compute each place within a stride as a channel of its own, and then interleave them."""
-    (y, weights), output, (kernel, stride, pad, ones) = node.inputs, node.outputs[0], op.window
-    rank, phases, (batch, channels, *size) = len(kernel), math.prod(stride), output.shape
-    taps = tuple(map(ceil_div, kernel, stride))
-    cells = tuple([ceil_div(n + p, s) for n, p, s in zip(size, pad, stride, strict=True)])
-    rows, columns = weights.shape[:2]
-
-    whole = [t * s for t, s in zip(taps, stride, strict=True)]
-    weights = fn.pad(weights, (0,) * y.ndim, (rows, columns, *whole))
-    weights = weights.reshape((rows, columns, *_interleaved(taps, stride)))
-    weights = weights.permute((0, 1, *range(3, 2 + 2 * rank, 2), *range(2, 2 + 2 * rank, 2)))
-    weights = weights.reshape((rows, columns * phases, *taps))
-    unstrided = ops.ConvolutionDataGradient(Window(taps, ones, (0,) * rank, ones), op.groups)
-    x = y.graph.apply(unstrided, [y, weights], (batch, channels * phases, *cells), output.dtype)
-    x = x.reshape((batch, channels, *stride, *cells))
-    x = x.permute((0, 1, *_interleaved(range(2 + rank, 2 + 2 * rank), range(2, 2 + rank))))
-    x = x.reshape((batch, channels, *[n * s for n, s in zip(cells, stride, strict=True)]))
-    return x.box((0, 0, *pad), output.shape)
-
-
-def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
-    return [number for pair in zip(first, second, strict=True) for number in pair]

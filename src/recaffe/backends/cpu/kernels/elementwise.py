@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 from recaffe.backends.cpu.kernels import walk
@@ -18,8 +19,10 @@ from recaffe.graph.views import View, dense_strides
 
 @functools.lru_cache(4096)
 def lifted(expression: Expression) -> tuple[Expression, dict[str, float]]:
-    """The expression without its constants, and those as arguments."""
+    """The expression without its constants, and those as arguments, which are never NaN."""
     general, values = expression.lift_constants()
+    if any(map(math.isnan, values)):
+        return expression, {}
     return general, {f"parameter{index}": float(value) for index, value in enumerate(values)}
 
 

@@ -18,6 +18,9 @@ from recaffe.graph.ops import Shape
 from recaffe.graph.scalar import COPY, Expression
 from recaffe.graph.views import View, channels_last, merge_axes
 
+# More, if a power of two apart, would evict each other from the first-level cache.
+_ROWS_AT_ONCE = 8
+
 
 class Epilogue(NamedTuple):
     """A map whose operand 0 is a kernel's result. The other operands have the outputs' shape."""
@@ -91,20 +94,31 @@ def epilogue_kernel(
     parameters = read_parameters(k, expression)
     line = k.variable(source)
 
-    with walk.rows(k, k.argument("loops"), first_row, first_row + rows, starts) as addresses:
+    span = k.argument("loops"), first_row, first_row + rows
+    with walk.runs(k, *span, starts, _ROWS_AT_ONCE) as (firsts, row_steps, length):
 
-        def body(at: Value, mask: Value | None) -> None:
-            places = [
-                (kind, a + at * s, s) for kind, a, s in zip(kinds, addresses, steps, strict=True)
-            ]
-            operands = [read(k, Access(dtype), line.get() + at * 4)]
-            operands += [read(k, *place, mask) for place in places[:count]]
-            results = evaluate(k, expression, operands, parameters)
-            for value, (kind, address, step) in zip(results, places[count:], strict=True):
-                write(k, kind, value, address, step, mask)
-            for index, (kind, address, _) in enumerate(places):
-                if streams[index] and kind.mode == "dense":
-                    k.prefetch(address, k.argument(f"ahead{index}"), False, index >= count)
+        def column(at: Value, mask: Value | None) -> None:
+            """Down the rows, so that a bias is read only once."""
+            places = [k.variable(a + at * s) for a, s in zip(firsts, steps, strict=True)]
 
-        walk.vectors(k, k.integer(0), columns, body)
-        line.add(source_step)
+            def operand(n: int) -> Value:
+                return read(k, kinds[n], places[n].get(), steps[n], mask)
+
+            fixed = {n: operand(n) for n in range(count) if not streams[n]}
+            top, again = line.get() + at * 4, k.variable(k.constant("i1", 1))
+            result, end = k.variable(top), top + length * source_step
+            with k.repeat_while(again):
+                operands = [fixed[n] if n in fixed else operand(n) for n in range(count)]
+                operands.insert(0, read(k, Access(dtype), result.get()))
+                for n, value in enumerate(evaluate(k, expression, operands, parameters), count):
+                    write(k, kinds[n], value, places[n].get(), steps[n], mask)
+                for n, place in enumerate(places):
+                    if streams[n] and kinds[n].mode == "dense":
+                        k.prefetch(place.get(), k.argument(f"ahead{n}"), False, n >= count)
+                    if streams[n]:
+                        place.add(row_steps[n])
+                result.add(source_step)
+                again.set(result.get() < end)
+
+        walk.vectors(k, k.integer(0), columns, column)
+        line.add(length * source_step)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from recaffe.codegen.builder import Builder, Value
-from recaffe.graph.scalar import Expression
+from recaffe.graph.scalar import Expression, Instruction
 
 _ROUNDER = 1.5 * 2**23
 # ln 2 in two parts, the first with few enough bits to multiply exactly.
@@ -111,6 +111,10 @@ def read_parameters(k: Builder, expression: Expression) -> list[Value]:
     return [k.splat(word.cast("trunc", "i32").cast("bitcast", "float")) for word in words]
 
 
+def _is_number(instruction: Instruction) -> bool:
+    return instruction.name in ("const", "parameter") and not math.isnan(instruction.value)
+
+
 def evaluate(
     k: Builder, expression: Expression, operands: Sequence[Value], parameters: Sequence[Value]
 ) -> list[Value]:
@@ -131,6 +135,9 @@ def evaluate(
         elif name == "where":
             condition = arguments[0].differs(0) if "float" in arguments[0].type else arguments[0]
             values.append(k.select(condition, *map(number, arguments[1:])))
+        elif name in ("min", "max") and _is_number(expression.instructions[positions[1]]):
+            # One instruction, since only the first operand can be NaN.
+            values.append((k.min if name == "min" else k.max)(*map(number, arguments)))
         else:
             values.append(_FUNCTIONS[name](*map(number, arguments)))
     return [number(values[result]) for result in expression.results]

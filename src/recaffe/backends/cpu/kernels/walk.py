@@ -72,29 +72,46 @@ def tile(machine: Machine, loops: Sequence[Loop], inner: Loop, cycles_a_vector: 
 
 
 @contextmanager
+def runs(
+    k: Builder, table: Value, first: Value, last: Value, starts: Sequence[Value], most: int = 0
+) -> Iterator[tuple[list[Value], list[Value], Value]]:
+    """Rows `first` to before `last` of the loops in `table`, as runs that are evenly spaced.
+
+    Yields each operand's first address, its step, and the number of rows, which `most` limits.
+    """
+    width = len(starts) + 1
+    steps = [k.word(table, 2 + i) for i in range(len(starts))]
+    row, more = Variable(first), Variable(first < last)
+    with k.when(more.get()), k.repeat_while(more):
+        addresses, rest = [Variable(start) for start in starts], Variable(row.get())
+        entry, run = Variable(table + 8), Variable(last - row.get())
+        # The outermost loop needs no division, and most often it is the only one.
+        with k.loop(1, k.word(table, 0)) as level:
+            count = k.word(entry.get(), 0)
+            index = rest.get() % count
+            rest.set(rest.get() // count)
+            run.set(k.select(level.equals(1), k.min(run.get(), count - index), run.get()))
+            for i, address in enumerate(addresses):
+                address.add(index * k.word(entry.get(), i + 1))
+            entry.add(width * 8)
+        length = k.min(run.get(), most) if most else run.get()
+        outermost = [rest.get() * k.word(entry.get(), i + 1) for i in range(len(starts))]
+        yield [a.get() + b for a, b in zip(addresses, outermost, strict=True)], steps, length
+        row.add(length)
+        more.set(row.get() < last)
+
+
+@contextmanager
 def rows(
     k: Builder, table: Value, first: Value, last: Value, starts: Sequence[Value]
 ) -> Iterator[list[Value]]:
     """For rows `first` to before `last` of the loops in `table`, each operand's address."""
-    width = len(starts) + 1
-    count, steps = k.word(table, 1), [k.word(table, 2 + i) for i in range(len(starts))]
-    row, more = Variable(first), Variable(first < last)
-    with k.when(more.get()), k.repeat_while(more):
-        addresses, rest = [Variable(start) for start in starts], Variable(row.get())
-        with k.loop(0, k.word(table, 0)) as level:
-            entry = table + (level * width + 1) * 8
-            index = rest.get() % k.word(entry, 0)
-            rest.set(rest.get() // k.word(entry, 0))
-            for i, address in enumerate(addresses):
-                address.add(index * k.word(entry, i + 1))
-        # Divide only once for each run of the innermost loop.
-        run = k.min(count - row.get() % count, last - row.get())
-        with k.loop(0, run):
+    with runs(k, table, first, last, starts) as (firsts, steps, length):
+        addresses = [Variable(address) for address in firsts]
+        with k.loop(0, length):
             yield [address.get() for address in addresses]
             for address, step in zip(addresses, steps, strict=True):
                 address.add(step)
-        row.add(run)
-        more.set(row.get() < last)
 
 
 def vectors(

@@ -1,0 +1,89 @@
+"""Equal forms of a graph that suit the CPU's kernels better."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from recaffe.backends.convolution.phases import phases_as_channels
+from recaffe.backends.convolution.problem import ConvolutionProblem
+from recaffe.backends.cpu import ops as cpu
+from recaffe.backends.cpu.kernels import depthwise
+from recaffe.backends.cpu.kernels.interleave import MOST_PARTS
+from recaffe.backends.cpu.kernels.launch import Machine
+from recaffe.graph import ops
+from recaffe.graph.passes.fold import stable_values
+from recaffe.graph.passes.prune import rewrite
+from recaffe.graph.tensor import Function, Node, Tensor
+
+
+def is_narrow(problem: ConvolutionProblem) -> bool:
+    """Whether its groups are wider than one channel, but still for the depthwise kernel."""
+    channels, columns, shape = problem.sides
+    is_square = problem.direction == "forward" and problem.groups > 1 and channels == columns > 1
+    return is_square and depthwise.fits(problem.window, channels, shape)
+
+
+def fill_vectors(function: Function, machine: Machine, dtype: str) -> Function:
+    """Give more columns to convolutions that have too few for a product in `dtype`."""
+    stable = stable_values(function)
+    has_stable_weights = {n.outputs[0] for n in function.nodes if stable.issuperset(n.inputs[1:2])}
+    width = machine.multiplier(dtype).widths[0] * machine.lanes
+
+    def rule(node: Node) -> Tensor | None:
+        op = node.op
+        if not isinstance(op, ops.Convolution | ops.ConvolutionDataGradient):
+            return None
+        problem = ConvolutionProblem.of(node)
+        if problem.is_depthwise or not problem.flops:
+            return None
+        if isinstance(op, ops.ConvolutionDataGradient):
+            has_phases = max(op.window.dilation) == 1 < math.prod(op.window.stride)
+            is_thin = problem.sides[1] <= machine.lanes // 2
+            return phases_as_channels(node, op) if has_phases and is_thin else None
+        if node.outputs[0] not in has_stable_weights or is_narrow(problem):
+            return None
+        joins = [n for n in range(2, width // problem.sides[1] + 1) if op.groups % n == 0]
+        return _with_groups_joined(node, op, max(joins)) if joins else None
+
+    return rewrite(function, rule)
+
+
+def _with_groups_joined(node: Node, op: ops.Convolution, count: int) -> Tensor:
+    """Each `count` groups as one, whose weights are zero off their diagonal blocks."""
+    (x, weights), (y,) = node.inputs, node.outputs
+    outputs, channels, *kernel = weights.shape
+    blocks = weights.reshape((op.groups // count, count, outputs // op.groups, 1, -1))
+    diagonal = x.graph.constant(np.eye(count).reshape(count, 1, count, 1))
+    joined = (blocks * diagonal).reshape((outputs, count * channels, *kernel))
+    return x.graph.apply(ops.Convolution(op.window, op.groups // count), [x, joined], y.shape)
+
+
+def find_shuffles(function: Function, machine: Machine) -> Function:
+    """Replace each shuffle of channels, and the concatenation before it, by one `Interleave`."""
+    producers: dict[Tensor, Node] = {}
+
+    def source(value: Tensor, kind: type[ops.Op]) -> Node | None:
+        node = producers.get(value)
+        return node if node and isinstance(node.op, kind) else None
+
+    def rule(node: Node) -> Tensor | None:
+        y = node.outputs[0]
+        producers[y] = node
+        swap = source(node.inputs[0], ops.Permute) if isinstance(node.op, ops.Reshape) else None
+        split = source(swap.inputs[0], ops.Reshape) if swap else None
+        if not swap or not split or swap.op != ops.Permute((0, 2, 1, *range(3, y.ndim + 1))):
+            return None
+        x, (_, groups, length, *size) = split.inputs[0], split.outputs[0].shape
+        if x.shape != y.shape or y.shape[1:] != (groups * length, *size):
+            return None
+        if not 1 < groups <= MOST_PARTS or length < machine.lanes:
+            return None
+        parts = [x.slice(1, n * length, (n + 1) * length) for n in range(groups)]
+        joining, kinds = source(x, ops.Concat), [(part.shape, part.dtype) for part in parts]
+        if joining and [(part.shape, part.dtype) for part in joining.inputs] == kinds:
+            parts = list(joining.inputs)
+        return y.graph.apply(cpu.Interleave(), parts, y.shape, y.dtype)
+
+    return rewrite(function, rule)
