@@ -97,6 +97,8 @@ def main(folder):
     logging.disable()
     for gpu, name, use in itertools.product(flags.gpus, flags.nets, flags.uses):
         profile = profiles.PROFILES[gpu]
+        if not profiles.uses(profile, [use]):
+            continue
         planner = profiles.plan(profile, name, use)
         check_limits(profile, planner)
         share = planner.peak_bytes / profile.global_mem_size

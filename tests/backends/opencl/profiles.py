@@ -116,6 +116,11 @@ USES = {
 }
 
 
+def uses(profile, asked):
+    """Those in precisions that the GPU has."""
+    return [use for use in asked if profile.hardware.int8_engine or USES[use][1] != "int8"]
+
+
 class Planner(OpenClBackend):
     """Compiles for a profile, and counts memory, but builds, moves and runs nothing."""
 

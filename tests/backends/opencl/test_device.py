@@ -112,11 +112,13 @@ def test_a_failed_build_shows_the_compilers_words(backend):
         broken.copy(broken.empty((4,)), broken.empty((4,)))
 
 
-def test_wrong_requests_are_refused(backend):
+def test_wrong_requests_are_refused(limited):
     with pytest.raises(DeviceError, match=r"there is no opencl:77; this machine has opencl:0 \("):
         backends.select("opencl:77")
     with pytest.raises(DeviceError, match="float32, fp16 or int8, not bf16"):
-        backend.compiler(Options("bf16"))
+        limited(int8_engine="dot").compiler(Options("bf16"))
+    with pytest.raises(DeviceError, match="float32 or fp16, not int8"):
+        limited(int8_engine=None).compiler(Options("int8"))
 
 
 OPEN = """

@@ -1,10 +1,7 @@
 """int8 is exact on numbers that it can hold, so it faces the float32 tolerance."""
 
-import logging
-
 import pytest
 
-from recaffe.backends.base import Options
 from recaffe.backends.opencl import plans
 from recaffe.backends.opencl.kernels.gemm import Multiplier
 from recaffe.backends.opencl.plans import Plan
@@ -79,10 +76,3 @@ def test_deconvolution(check):
     op = ops.ConvolutionDataGradient(window_of(2, 4, 2, 1), 1)
     y = case.graph.apply(op, [x, w], (1, 8, 8, 10))
     check(case, y, in_steps(case, x, w, *SIGNED, output_axis=1))
-
-
-def test_a_device_without_dot_products_says_so_and_uses_float32(limited, caplog):
-    case = Case()
-    with caplog.at_level(logging.WARNING, "recaffe"):
-        case.check(limited(int8_engine=None).name, case.input((5,)) + 1, options=Options("int8"))
-    assert "has no int8 dot product, so the net runs in float32" in caplog.text

@@ -77,7 +77,7 @@ def main():
     logging.disable()
     spilling = 0
     for gpu in flags.gpus:
-        for use in flags.uses:
+        for use in profiles.uses(profiles.PROFILES[gpu], flags.uses):
             launches, users = {}, {}
             for name in flags.nets:
                 for step in profiles.plan(profiles.PROFILES[gpu], name, use).steps:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 from recaffe.backends.base import Options, Program
@@ -33,8 +32,6 @@ from recaffe.graph.scalar import COPY
 from recaffe.graph.tensor import Function, Node
 from recaffe.graph.views import Order, View, channels_last
 
-logger = logging.getLogger(__name__)
-
 
 class KernelWriter(PipelineCompiler[Lowered]):
     """Compiles programs whose kernels are built when first run. Images lie channels-last."""
@@ -42,26 +39,22 @@ class KernelWriter(PipelineCompiler[Lowered]):
     backend: OpenClDevice
 
     def __init__(self, backend: OpenClDevice, options: Options) -> None:
-        if options.precision not in ("float32", "fp16", "int8"):
-            raise DeviceError(
-                f"{backend.name} computes in float32, fp16 or int8, not {options.precision}"
-            )
+        if options.precision not in backend.precisions:
+            known = f"{', '.join(backend.precisions[:-1])} or {backend.precisions[-1]}"
+            raise DeviceError(f"{backend.name} computes in {known}, not {options.precision}")
         super().__init__(backend, options)
-        self.hardware, self._precision = backend.hardware, options.precision
-        if self._precision == "int8" and not self.hardware.int8_engine:
-            logger.warning("%s has no int8 dot product, so the net runs in float32.", backend.name)
-            self._precision = "float32"
-        self._overflow = Overflow(backend) if self._precision == "fp16" else None
+        self.hardware = backend.hardware
+        self._overflow = Overflow(backend) if options.precision == "fp16" else None
 
     def device_description(self) -> str:
         return f"{self.backend.identity}\n{self.backend.hardware}"
 
     def select(self, function: Function) -> Function:
-        if self._precision == "fp16":
+        if self.options.precision == "fp16":
             function = narrow(function, "float16")
-        elif self._precision == "int8":
+        elif self.options.precision == "int8":
             function = quantize(function, self.options.ranges(function), suits_int8)
-        return select(function, self.hardware, self._precision == "fp16", self.choose)
+        return select(function, self.hardware, self.options.precision == "fp16", self.choose)
 
     def choose(self, problem: ConvolutionProblem) -> plans.Plan:
         ranked = plans.ranked(self.hardware, problem)

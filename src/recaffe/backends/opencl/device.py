@@ -46,6 +46,7 @@ class OpenClDevice(Backend):
                 f"kernels need {LEAST_GROUP_SIZE}; choose another device"
             )
         self.identity = f"{device.name}\n{device.platform.version}\n{device.driver_version}"
+        self.precisions = ["float32", "fp16", *["int8"] * bool(hardware.int8_engine)]
         self.largest_buffer = hardware.largest_buffer
         with explained(name):
             self._context = context = cl.Context([device])
