@@ -38,18 +38,24 @@ def add_one(name):
 
 
 @pytest.mark.parametrize("kind", [transfers.Transfers, transfers.StagedTransfers])
-def test_uploads_arrive_in_order_and_may_be_changed_at_once(backend, monkeypatch, kind):
-    monkeypatch.setattr(transfers, "_CHUNK_BYTES", 1 << 15)
+def test_transfers_keep_their_order_and_sources_may_be_changed_at_once(backend, monkeypatch, kind):
+    monkeypatch.setattr(transfers, "_CHUNK_BYTES", 1 << 17)
+    monkeypatch.setattr(transfers, "_LANDING_BYTES", 1 << 18)
     monkeypatch.setattr(backend, "transfers", kind(backend.queue))
-    for size in (0, 7, 400_003):
+    for size in (0, 7, 20_001, 400_003):
         view, copies = backend.empty((size,)), [backend.empty((size,)) for _ in range(3)]
         source = np.arange(size, dtype=np.float32)
         for copy in copies:
             backend.upload(view, source)
             source += 1
             backend.copy(view, copy)
+        early = np.empty(size, np.float64)
+        wait = backend.start_download(view, early)
+        backend.upload(view, source)
         for number, copy in enumerate(copies):
             np.testing.assert_array_equal(read(backend, copy), np.arange(size) + number)
+        wait()
+        np.testing.assert_array_equal(early, np.arange(size) + 2)
 
 
 def test_inputs_may_start_anywhere(backend):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from recaffe.backends.base import Backend
 from recaffe.backends.gpu.kernel import Alarm
@@ -31,8 +33,17 @@ class Overflow:
 
     def check(self) -> None:
         """Waits, and raises an error if the alarm has gone off since the last call."""
+        self.start_check()()
+
+    def start_check(self) -> Callable[[], None]:
+        """Returns the function that ends `check`, which waits for no later work."""
         number = np.empty_like(_QUIET)
-        self._backend.download(self._word, number)
+        return functools.partial(
+            self._judge, self._backend.start_download(self._word, number), number
+        )
+
+    def _judge(self, arrive: Callable[[], None], number: NDArray[np.int32]) -> None:
+        arrive()
         if number != _QUIET:
             self._backend.upload(self._word, _QUIET)
             raise DivergenceError(

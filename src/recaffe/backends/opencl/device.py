@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -91,21 +92,37 @@ class OpenClDevice(Backend):
         if target.size:
             array = np.ascontiguousarray(np.broadcast_to(source, target.shape), target.dtype)
             with explained(self.name):
-                self.transfers.write(*_place(target), array.reshape(-1).view(np.uint8))
+                self.transfers.write(*_place(target), _bytes(array))
 
     def download(self, source: View, target: NDArray[Any]) -> None:
         self._check_process()
         self._check_alarms()
         if not source.size:
             return
-        if not source.is_dense():
-            source, strided = self.empty(source.shape, source.dtype), source
-            self.copy(strided, source)
-        array = target if target.dtype == source.dtype else np.empty(source.shape, source.dtype)
+        source, array = self._dense(source), _of_type(target, source.dtype)
         with explained(self.name):
-            self.transfers.read(*_place(source), array.reshape(-1).view(np.uint8))
+            self.transfers.read(*_place(source), _bytes(array))
         if array is not target:
             target[...] = array
+
+    def start_download(self, source: View, target: NDArray[Any]) -> Callable[[], None]:
+        self._check_process()
+        if not source.size:
+            return super().start_download(source, target)
+        checks = self._start_checks()
+        source, array = self._dense(source), _of_type(target, source.dtype)
+        with explained(self.name):
+            arrive = self.transfers.start_read(*_place(source), _bytes(array))
+
+        def wait() -> None:
+            with explained(self.name):
+                arrive()
+            for check in checks:
+                check()
+            if array is not target:
+                target[...] = array
+
+        return wait
 
     def copy(self, source: View, target: View) -> None:
         if source.size:
@@ -129,10 +146,20 @@ class OpenClDevice(Backend):
             self.queue.finish()
         self._check_alarms()
 
-    def _check_alarms(self) -> None:
+    def _dense(self, view: View) -> View:
+        if view.is_dense():
+            return view
+        dense = self.empty(view.shape, view.dtype)
+        self.copy(view, dense)
+        return dense
+
+    def _start_checks(self) -> list[Callable[[], None]]:
         alarms, self.unchecked = self.unchecked, set()
-        for overflow in alarms:
-            overflow.check()
+        return [overflow.start_check() for overflow in alarms]
+
+    def _check_alarms(self) -> None:
+        for check in self._start_checks():
+            check()
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -146,6 +173,14 @@ class OpenClDevice(Backend):
         if os.getpid() == self._process:
             with contextlib.suppress(cl.Error):
                 self.queue.finish()
+
+
+def _of_type(array: NDArray[Any], dtype: str) -> NDArray[Any]:
+    return array if array.dtype == dtype else np.empty(array.shape, dtype)
+
+
+def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return array.reshape(-1).view(np.uint8)
 
 
 def _place(view: View) -> tuple[cl.Buffer, int]:

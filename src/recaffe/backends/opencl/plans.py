@@ -58,6 +58,8 @@ _SPEEDS = {"float": 1.0, "half": 1.6, "dot": 3.2, "tensor": 6.0, "byte tensor": 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _LEAST_TERMS_A_SPLIT = 64
 _LEAST_WINOGRAD_CHANNELS = 16
+# The transforms of a larger one spill.
+_LARGEST_PATCH_ON_INTEL = 6
 # About this many threads run on a unit at once, and no launch can be cut shorter than they take.
 _THREADS_AT_ONCE = 512
 _MOST_RACED = 8
@@ -99,7 +101,7 @@ class Product(NamedTuple):
     moved_bytes: int = 0
 
 
-def _products(problem: ConvolutionProblem) -> Iterator[Product]:
+def _products(hardware: Hardware, problem: ConvolutionProblem) -> Iterator[Product]:
     window, groups, for_weights = problem.window, problem.groups, problem.direction == "weights"
     inputs, outputs, image = problem.sides
 
@@ -114,6 +116,8 @@ def _products(problem: ConvolutionProblem) -> Iterator[Product]:
     # In FP16 the planes would be too coarse, or else take the memory that it is to save.
     if problem.dtype == "float32" and places and min(inputs, outputs) >= _LEAST_WINOGRAD_CHANNELS:
         for patch in winograd.patches(window):
+            if hardware.lanes and patch > _LARGEST_PATCH_ON_INTEL:
+                continue
             count = image[0] * math.prod(winograd.tile_counts(image, patch, window))
             moved = (2 * patch**2 * count + places) * (inputs + outputs) * groups
             moved += patch**2 * image[1] * inputs * (1 if problem.stable else 2)
@@ -132,7 +136,7 @@ def tiles(hardware: Hardware, engine: Engine) -> list[Tile]:
 
 def ranked(hardware: Hardware, problem: ConvolutionProblem) -> list[Plan]:
     """The likeliest plans, best first. Those that differ only in their splits come last."""
-    return _ranked(hardware, hardware.engine(problem.dtype), tuple(_products(problem)))
+    return _ranked(hardware, hardware.engine(problem.dtype), tuple(_products(hardware, problem)))
 
 
 @functools.lru_cache(1024)

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
+
+from recaffe.backends.gpu import staging
+from recaffe.backends.gpu.kernel import power_of_two
+from recaffe.backends.gpu.staging import Bytes
 
 _SMALL_BYTES = 1 << 16
-_CHUNK_BYTES = 1 << 23
-_MOST_CHUNKS = 32
-# The share of the device's memory that chunks on their way may take.
-_STAGING_SHARE = 1 / 64
-
-Bytes = NDArray[np.uint8]
+# Up to a chunk, the bus takes less time than waiting for another queue would.
+_CHUNK_BYTES, _CHUNK_LANES = 4 << 20, 4
+_LANDING_BYTES, _LANDINGS = 64 << 20, 4
+# The share of the device's memory that the landings may take.
+_LANDING_SHARE = 1 / 32
+# Pinned memory is scarce, so larger results go the driver's slower way.
+_MOST_PINNED_RESULT_BYTES = 64 << 20
 
 
 def _is_done(event: cl.Event) -> bool:
     return event.command_execution_status <= cl.command_execution_status.COMPLETE
 
 
-def _map(
-    queue: cl.CommandQueue, buffer: cl.Buffer, use: cl.map_flags, start: int, size: int
-) -> Any:
+def _map(queue: cl.CommandQueue, buffer: cl.Buffer, use: Any, start: int, size: int) -> Any:
     """Bytes whose `base` unmaps them. PyOpenCL's annotation leaves out the event that follows."""
     return cl.enqueue_map_buffer(queue, buffer, use, start, (size,), np.dtype(np.uint8))[0]
 
@@ -54,56 +59,102 @@ class Transfers:
     def read(self, buffer: cl.Buffer, start: int, target: Bytes) -> None:
         mapped = _map(self._queue, buffer, cl.map_flags.READ, start, target.size)
         with mapped.base:
-            target[:] = mapped
+            staging.copy(target, mapped)
+
+    def start_read(self, buffer: cl.Buffer, start: int, target: Bytes) -> Callable[[], None]:
+        """Returns the function that waits for it. Later kernels may write the buffer meanwhile."""
+        event = cl.enqueue_copy(self._queue, target, buffer, src_offset=start, is_blocking=False)
+        self._queue.flush()
+        return event.wait
 
     def _write_large(self, buffer: cl.Buffer, start: int, source: Bytes) -> None:
         mapped = _map(self._queue, buffer, cl.map_flags.WRITE_INVALIDATE_REGION, start, source.size)
         with mapped.base:
-            mapped[:] = source
+            staging.copy(mapped, source)
+
+
+class _Lane:
+    """Memory for one transfer at a time, and the event that ends it."""
+
+    def __init__(self, allocate: Callable[[int], Any]) -> None:
+        self._allocate, self._memory, self._size = allocate, None, 0
+        self.done: cl.Event | None = None
+
+    def take(self, size: int) -> Any:
+        if self.done:
+            self.done.wait()
+        if self._size < size:
+            self._memory, self._size = self._allocate(power_of_two(size)), power_of_two(size)
+        return self._memory
 
 
 class StagedTransfers(Transfers):
     """For a device with memory of its own.
 
-    A chunk crosses the bus from pinned memory on a second queue, while earlier kernels still run.
+    Each chunk of a large array crosses the bus while the next is copied to pinned memory. It goes
+    on a second queue to a landing that no kernel uses, so earlier kernels may still be running.
     Only the short copy to its place waits its turn among them.
     """
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         super().__init__(queue)
         self._bus = cl.CommandQueue(queue.context)
-        affordable = int(queue.device.global_mem_size * _STAGING_SHARE) // _CHUNK_BYTES
-        self._most_chunks = min(max(affordable, 2), _MOST_CHUNKS)
-        # Pinned memory, device memory, and the events of their last use. The oldest is first.
-        self._chunks: deque[tuple[Bytes, cl.Buffer, cl.Event, cl.Event]] = deque()
+        affordable = int(queue.device.global_mem_size * _LANDING_SHARE / _LANDINGS)
+        self._landing_bytes = min(1 << affordable.bit_length() - 1, _LANDING_BYTES)
+        on_device = functools.partial(cl.Buffer, queue.context, cl.mem_flags.READ_WRITE)
+        self._landings = itertools.cycle([_Lane(on_device) for _ in range(_LANDINGS)])
+        self._chunks = itertools.cycle([_Lane(self._pinned) for _ in range(_CHUNK_LANES)])
+        self._idle_results: list[_Lane] = []
 
     def read(self, buffer: cl.Buffer, start: int, target: Bytes) -> None:
-        cl.enqueue_copy(self._queue, target, buffer, src_offset=start)
+        self.start_read(buffer, start, target)()
+
+    def start_read(self, buffer: cl.Buffer, start: int, target: Bytes) -> Callable[[], None]:
+        if target.size > _MOST_PINNED_RESULT_BYTES:
+            return super().start_read(buffer, start, target)
+        with self._lock:
+            lane = self._idle_results.pop() if self._idle_results else _Lane(self._pinned)
+        pinned = lane.take(target.size)[: target.size]
+        arrive = super().start_read(buffer, start, pinned)
+
+        def wait() -> None:
+            arrive()
+            staging.copy(target, pinned)
+            self._idle_results.append(lane)
+
+        return wait
 
     def _write_large(self, buffer: cl.Buffer, start: int, source: Bytes) -> None:
-        for first in range(0, source.size, _CHUNK_BYTES):
-            part = source[first : first + _CHUNK_BYTES]
-            pinned, staging = self._free_chunk()
-            pinned[: part.size] = part
-            sent = cl.enqueue_copy(self._bus, staging, pinned[: part.size], is_blocking=False)
-            self._bus.flush()
-            placed = cl.enqueue_copy(
+        if source.size <= _CHUNK_BYTES:
+            self._cross(self._queue, buffer, start, source)
+            return
+        for first in range(0, source.size, self._landing_bytes):
+            lane, part = next(self._landings), source[first : first + self._landing_bytes]
+            landing = lane.take(part.size)
+            for at in range(0, part.size, _CHUNK_BYTES):
+                sent = self._cross(self._bus, landing, at, part[at : at + _CHUNK_BYTES])
+            lane.done = cl.enqueue_copy(
                 self._queue,
                 buffer,
-                staging,
+                landing,
                 byte_count=part.size,
                 dst_offset=start + first,
                 wait_for=[sent],
             )
             self._queue.flush()
-            self._chunks.append((pinned, staging, sent, placed))
 
-    def _free_chunk(self) -> tuple[Bytes, cl.Buffer]:
-        chunks, context = self._chunks, self._queue.context
-        if chunks and (len(chunks) == self._most_chunks or _is_done(chunks[0][-1])):
-            pinned, staging, _, placed = chunks.popleft()
-            placed.wait()
-            return pinned, staging
-        host = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, _CHUNK_BYTES)
-        pinned = _map(self._bus, host, cl.map_flags.WRITE, 0, _CHUNK_BYTES)
-        return pinned, cl.Buffer(context, cl.mem_flags.READ_WRITE, _CHUNK_BYTES)
+    def _cross(
+        self, queue: cl.CommandQueue, buffer: cl.Buffer, start: int, chunk: Bytes
+    ) -> cl.Event:
+        lane = next(self._chunks)
+        pinned = lane.take(chunk.size)[: chunk.size]
+        staging.copy(pinned, chunk)
+        lane.done = sent = cl.enqueue_copy(
+            queue, buffer, pinned, dst_offset=start, is_blocking=False
+        )
+        queue.flush()
+        return sent
+
+    def _pinned(self, size: int) -> Any:
+        host = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, size)
+        return _map(self._bus, host, cl.map_flags.READ | cl.map_flags.WRITE, 0, size)
