@@ -1,3 +1,4 @@
+import contextlib
 import io
 import struct
 import zlib
@@ -31,6 +32,19 @@ def difference(actual, opencv):
     return np.abs(actual.astype(float) - expected).max()
 
 
+def netpbm(kind, maxval):
+    values = np.random.default_rng(0).integers(maxval + 1, size=9 * 7 * (1 if kind % 3 else 3))
+    body = values.astype("u1" if maxval < 256 else ">u2").tobytes()
+    text = " ".join(map(str, values)).encode() + b"\n"
+    return b"P%d\n# A comment\n7 9\n%d\n" % (kind, maxval) + (text if kind < 4 else body)
+
+
+def bmp_of_16_bits(*masks):
+    start, pixels = 54 + 4 * len(masks), noise(9, 8, 2).tobytes()
+    head = struct.pack("<2sIIIIiiHHI20x", b"BM", 0, 0, start, 40, 8, 9, 1, 16, len(masks))
+    return head + struct.pack(f"<{len(masks)}I", *masks) + pixels
+
+
 RGBA = Image.fromarray(noise(9, 7, 4))
 DEEP = noise(9, 7, 3).astype(np.uint16) * 250
 FILES = {
@@ -51,6 +65,16 @@ FILES = {
     "bmp": saved(picture(), "BMP"),
     "ppm": saved(picture(), "PPM"),
     "tiff": saved(picture(), "TIFF"),
+    "grey png": saved(picture().convert("L"), "PNG"),
+    "tiff with alpha": saved(RGBA, "TIFF"),
+    "cmyk tiff": saved(Image.frombytes("CMYK", (7, 9), RGBA.tobytes()), "TIFF"),
+    "555 bmp": bmp_of_16_bits(),
+    "565 bmp": bmp_of_16_bits(0xF800, 0x7E0, 0x1F),
+    **{
+        f"P{kind} to {maxval}": netpbm(kind, maxval)
+        for kind in (2, 3, 5, 6)
+        for maxval in (1, 20, 255, 1023, 65535)
+    },
     "turned tiff": turned(3, "TIFF"),
     "turned png": turned(6, "PNG"),
     **{f"exif {orientation}": turned(orientation) for orientation in range(1, 9)},
@@ -150,3 +174,16 @@ def test_opencv_reads_what_we_encode(extension):
     contents = np.frombuffer(encode(planes(picture(64, 64)), extension), np.uint8)
     loss = 16 if ENCODINGS[extension][0] == "JPEG" else 0
     assert difference(planes(picture(64, 64)), cv2.imdecode(contents, cv2.IMREAD_COLOR)) <= loss
+
+
+def test_a_png_cut_anywhere_is_refused_or_whole():
+    whole = Decoder().decode(FILES["png"], "png")
+    for end in range(len(FILES["png"])):
+        with contextlib.suppress(DataError):
+            assert np.array_equal(Decoder().decode(FILES["png"][:end], "png"), whole)
+
+
+@pytest.mark.parametrize("kind", ["P2 to 20", "P5 to 20", "P6 to 1023"])
+def test_a_netpbm_file_cut_short_is_refused(kind):
+    with pytest.raises(DataError, match="damaged"):
+        Decoder().decode(FILES[kind][:-20], kind)

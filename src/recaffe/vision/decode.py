@@ -29,6 +29,7 @@ Pixels: TypeAlias = NDArray[np.uint8]
 ImageLike: TypeAlias = "PathLike | bytes | bytearray | IO[bytes] | Image | Pixels"
 
 MAX_PIXELS = 150_000_000
+_THUMBNAIL_PIXELS = 96 * 96
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "JPEG2000", "SUN")
 _GREY_MODES = ("1", "L", "I", "I;16", "I;16B", "I;16L")
 _EXIF_ORIENTATION = 0x0112
@@ -129,19 +130,33 @@ class Decoder:
     def _decode(self, contents: bytes, name: object) -> Decoded:
         from PIL import Image, ImageOps
 
+        from recaffe.vision import png, quirks
+
+        if plain := png.open_plain(contents):
+            stored = len(plain.mode)
+            return Decoded(_planes(plain, self.channels or stored), stored, "PNG")
         image = Image.open(io.BytesIO(contents), formats=_FORMATS)
         _check_supported(image)
+        storage = image.tile[0][3] if image.tile else ()
+        maxval = quirks.maxval_of(image)
         stored = _stored_channels(image)
-        if image.mode[0] == "I" or (image.tile and re.search(";16[BLN]", str(image.tile[0][3]))):
+        if image.mode[0] == "I" or maxval > 255 or re.search(";16[BLN]", str(storage)):
             message = "%s has 16 bits a value. It, and any others, keep only their high 8 bits."
             self._warn("16 bits", message, name)
         if self.channels == 1:
             image.draft("L", None)  # A JPEG's own luminance, and no colour decoded at all.
+        if maxval:
+            return Decoded(
+                _planes(quirks.read_netpbm(image, contents, maxval), self.channels or stored),
+                stored,
+                "PPM",
+            )
         image.load()
         if _is_turned(image):
             ImageOps.exif_transpose(image, in_place=True)
         kind = "JPEG" if image.format == "MPO" else str(image.format)
-        return Decoded(_planes(image, self.channels or stored), stored, kind)
+        channels = self.channels or stored
+        return Decoded(_planes(quirks.with_opencvs_colours(image, storage), channels), stored, kind)
 
     def _warn(self, topic: str, message: str, name: object) -> None:
         if topic not in self._warned:
@@ -239,6 +254,10 @@ def _planes(image: "Image", channels: int) -> Pixels:
     mode, bands = {1: ("L", "L"), 3: ("RGB", "BGR"), 4: ("RGBA", "BGRA")}[channels]
     if image.mode != mode:
         image = image.convert(mode)
+    if image.width * image.height <= _THUMBNAIL_PIXELS:
+        # One call to Pillow costs less than three, until NumPy's slower copy outweighs them.
+        pixels = np.frombuffer(image.tobytes("raw", bands), np.uint8)
+        return pixels.reshape(image.height, image.width, channels).transpose(2, 0, 1).copy()
     planes = b"".join([image.tobytes("raw", band) for band in bands])
     return np.frombuffer(planes, np.uint8).reshape(channels, image.height, image.width)
 
