@@ -1,6 +1,7 @@
 """Classify windows of images with `caffe.Detector`.
 
-With --crop_mode=list, IN is a CSV file with the columns filename, ymin, xmin, ymax and xmax.
+With --crop_mode=list, IN is a CSV file with the columns filename, ymin, xmin, ymax and xmax,
+parted by commas, semicolons or tabs.
 With selective_search, it lists image files. OUT is a .csv, or else pandas's HDF5.
 """
 
@@ -18,6 +19,7 @@ from recaffe.cli.main import run_script
 from recaffe.errors import DataError, UsageError
 from recaffe.formats.atomic import atomic_file
 from recaffe.formats.datasets.lists import read_lines
+from recaffe.formats.tables import as_text
 
 _CORNERS = ["ymin", "xmin", "ymax", "xmax"]
 
@@ -54,7 +56,9 @@ def run(flags: argparse.Namespace) -> None:
 
 def _rows(path: str, columns: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
     lines = dict(read_lines(path, "table of windows"))
-    reader = csv.DictReader(lines.values(), restval="", skipinitialspace=True)
+    # No column's name holds one of these, so the first line shows which parts them.
+    delimiter = max(",;\t", key=next(iter(lines.values()), "").count)
+    reader = csv.DictReader(lines.values(), restval="", delimiter=delimiter, skipinitialspace=True)
     if missing := [
         name for name in ("filename", *columns) if name not in (reader.fieldnames or ())
     ]:
@@ -81,7 +85,9 @@ def _write_csv(path: Any, found: Sequence[dict[str, Any]]) -> None:
     with open(path, "w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
         table.writerow(["filename", *_CORNERS, *(f"class{index}" for index in range(classes))])
-        table.writerows([d["filename"], *d["window"], *d["prediction"].flat] for d in found)
+        table.writerows(
+            [as_text(d["filename"]), *d["window"], *d["prediction"].flat] for d in found
+        )
 
 
 def _hdf5_writer() -> Any:

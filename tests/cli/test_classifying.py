@@ -236,6 +236,10 @@ def test_detect_py_writes_a_table_of_windows(deploy, device, capsys):
         _, first, _ = csv.reader(file)
     assert first[:5] == [FILES[2], "3", "5", "11", "25"]
     assert_close(np.array(first[5:], float), expected)
+    for delimiter in ";\t":
+        Path("other.csv").write_text(text.replace(",", delimiter), "utf-8", newline="")
+        assert script(_detect, "other.csv", "same.csv", *flags) == 0
+        assert Path("same.csv").read_bytes() == Path("out.csv").read_bytes()
     assert script(_detect, "windows.csv", "out.h5", *flags) == 0
     assert_close(pandas.read_hdf("out.h5", "df").loc[FILES[2], "prediction"], expected)
 

@@ -130,3 +130,10 @@ def test_mistakes(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "recaffe[plot]" in refusal("plot", "log")
     assert [path.name for path in Path().iterdir()] == ["log"]
+
+
+def test_names_stay_text_in_a_table():
+    outputs = (f"Train net output #0: {name} = -1" for name in ("=1+1", "@a", "a=b"))
+    run("parse_log", write_log("Iteration 0, loss = 1", *outputs), ".")
+    (row,) = table("log.train")
+    assert [*row.items()][3:] == [("'=1+1", -1), ("'@a", -1), ("a=b", -1)]

@@ -8,7 +8,7 @@ import pytest
 
 from recaffe.errors import FileError
 from recaffe.formats.atomic import atomic_directory, atomic_file
-from recaffe.formats.files import locate, read_bytes
+from recaffe.formats.files import locate, read_bytes, read_text
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +56,19 @@ def test_a_file_of_the_same_name_from_another_folder_is_not_taken():
 def test_windows_paths_are_diagnosed(path):
     with pytest.raises(FileError, match=r"Windows path.*forward slashes"):
         locate(path, None, "mean file")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "taken"),
+    [("utf-8", None), ("utf-8-sig", None), ("utf-16", None), ("latin-1", "gb18030")],
+)
+def test_a_guessed_encoding_is_named(caplog, encoding, taken):
+    Path("names").write_text("Löwe", encoding)
+    text = read_text("names", "label file")
+    if taken:
+        assert f"reading it as {taken}" in caplog.text and "Save it as UTF-8" in caplog.text
+    else:
+        assert text == "Löwe" and not caplog.text
 
 
 def test_a_file_appears_only_when_whole():

@@ -89,6 +89,9 @@ def _status_of(work: Callable[[], int]) -> int:
     except RecaffeError as error:
         print(error, file=sys.stderr)
         return 1
+    except MemoryError as error:
+        print(f"Out of memory. {error}".strip(), file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

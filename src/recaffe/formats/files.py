@@ -30,13 +30,28 @@ def read_bytes(path: PathLike, what: str, limit: int | None = None) -> bytes:
     return contents
 
 
-def decode_text(contents: bytes) -> str:
-    """Text in UTF-8, in UTF-16 with its mark, or as Chinese or Western Windows saves it."""
+def decode_text(contents: bytes, path: PathLike | None = None) -> str:
+    """Text in UTF-8, in UTF-16 with its mark, or as Chinese or Western Windows saves it.
+
+    Those last two cannot be told apart, so given its file's `path`, this warns of the guess.
+    """
     from bs4.dammit import UnicodeDammit  # Too slow for `import caffe`.
 
     if not contents:
         return ""  # It would log this as a failure.
-    return UnicodeDammit(contents, user_encodings=ENCODINGS).unicode_markup or ""
+    decoded = UnicodeDammit(contents, user_encodings=ENCODINGS)
+    # What holds a NUL is no text at all, and its reader says so.
+    if path and b"\0" not in contents and not str(decoded.original_encoding).startswith("utf"):
+        log.warning(
+            "%s is not Unicode, and reading it as %s may garble its letters. Save it as UTF-8.",
+            *(path, decoded.original_encoding),
+        )
+    return decoded.unicode_markup or ""
+
+
+def read_text(path: PathLike, what: str, limit: int | None = None) -> str:
+    """As `read_bytes`, decoded."""
+    return decode_text(read_bytes(path, what, limit), path)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from recaffe.errors import FileError
-from recaffe.formats.files import PathLike, decode_text, read_bytes
+from recaffe.formats.files import PathLike, read_text
 
 # The columns of every row, before those of the net's outputs.
 COLUMNS = ("NumIters", "Seconds", "LearningRate")
@@ -34,7 +34,7 @@ class TrainingLog:
 
 def read_log(path: PathLike) -> TrainingLog:
     """An output's later elements are `NAME[1]`..., and those of later test nets `NAME#1`..."""
-    lines = _LINE.findall(decode_text(read_bytes(path, "log")))
+    lines = _LINE.findall(read_text(path, "log"))
     log, clock = TrainingLog(), _Clock(any(stamp.startswith("0229") for stamp, _ in lines))
     iteration, test_net = -1, ""
     # The rows being filled, and how often each name has come in them.

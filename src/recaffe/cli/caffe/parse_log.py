@@ -6,6 +6,7 @@ from pathlib import Path
 
 from recaffe.cli.flags import Parser
 from recaffe.formats.atomic import atomic_file
+from recaffe.formats.tables import as_text
 from recaffe.solver.training_log import COLUMNS, read_log
 
 
@@ -23,7 +24,7 @@ def run(flags: argparse.Namespace) -> None:
         columns = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
         with atomic_file(path) as staged, open(staged, "w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, columns, delimiter=flags.delimiter)
-            writer.writeheader()
+            writer.writerow({name: as_text(name) for name in columns})
             writer.writerows(rows)
         if flags.verbose:
             print(f"Wrote {path}")

@@ -92,4 +92,4 @@ def _read_text(path: PathLike, what: str) -> str:
     if not contents.strip():
         raise DefinitionError(f"{path}: the {what} is empty.")
     # Comments go first: pasted from elsewhere, they need not be in the encoding of the strings.
-    return decode_text(_COMMENT.sub(b"#", contents))
+    return decode_text(_COMMENT.sub(b"#", contents), path)

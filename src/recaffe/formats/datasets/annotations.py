@@ -11,7 +11,7 @@ from recaffe.errors import DataError, FileError
 from recaffe.formats.caffe.prototxt import read_text_message
 from recaffe.formats.caffe.schema import Message, pb
 from recaffe.formats.datasets.lists import read_lines
-from recaffe.formats.files import PathLike, decode_text, read_bytes
+from recaffe.formats.files import PathLike, read_text
 
 Size = tuple[int, int]
 
@@ -55,7 +55,7 @@ def read_annotation(path: PathLike, kind: str, labels: Mapping[str, int]) -> Ann
     try:
         if kind == "txt":
             return Annotation(list(_text_objects(path)))
-        text = decode_text(read_bytes(path, "annotation")).lstrip("\ufeff \t\r\n")
+        text = read_text(path, "annotation").lstrip("\ufeff \t\r\n")
         return (_read_xml if kind == "xml" else _read_json)(text, labels)
     except (ElementTree.ParseError, json.JSONDecodeError) as error:
         raise DataError(

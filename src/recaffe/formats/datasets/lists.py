@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from recaffe.errors import DataError, FileError
-from recaffe.formats.files import ENCODINGS, PathLike, decode_text, read_bytes
+from recaffe.formats.files import ENCODINGS, PathLike, read_text
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _COMMA_SEPARATED = re.compile(rf"{_EXTENSION}[\"']?\s*[,;]\s*[\"']?\w+[\"']?$")
 
 def read_lines(path: PathLike, what: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, with their numbers."""
-    text = decode_text(read_bytes(path, what))
+    text = read_text(path, what)
     if "\0" in text:
         raise FileError(f"{path}: this is not text, so not a {what}. Save it as UTF-8.")
     for number, match in enumerate(_LINE.finditer(text), 1):
