@@ -19,7 +19,8 @@ class Plan:
     `given` are values that the trace computes but that memories already hold. A `replayable` plan
     fetches even the inputs that its outputs do not need, since other values of its trace might.
     With `weights_version`, work on weights alone is repeated only when that number changes.
-    With `canvases`, plans for similar sizes may share a program.
+    With `canvases`, plans for similar sizes may share a program. `copies` are values that
+    preserve inputs which will change, for replays to read instead.
     """
 
     def __init__(
@@ -33,7 +34,10 @@ class Plan:
         weights_version: Callable[[], int] | None = None,
         replayable: bool = False,
         canvases: Canvases | None = None,
+        copies: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
+        self.copies = {value: SyncedMemory(trace.random_key.backend) for value in copies or {}}
+        outputs = {**outputs, **{self.copies[v]: copy for v, copy in (copies or {}).items()}}
         self.trace = trace
         self._compiler, self._canvases = compiler, canvases
         self._outputs = list(outputs)
@@ -124,6 +128,10 @@ class Plan:
     def replay(self, inputs: Sequence[View], outputs: Mapping[SyncedMemory, Tensor]) -> None:
         """Compute other values of the run that had these inputs. Commits no state."""
         whole = self._function
+        inputs = [
+            self.copies[value].on_device(value.shape) if value in self.copies else view
+            for value, view in zip(whole.inputs, inputs, strict=True)
+        ]
         function = Function(whole.inputs, self.trace.graph.nodes, [*outputs.values()])
         function.stable = whole.stable
         program = self._compiler.compile(prune(function), inputs)

@@ -9,7 +9,8 @@ from typing import Protocol
 from recaffe.backends.base import Compiler
 from recaffe.errors import DivergenceError
 from recaffe.graph import functions as fn
-from recaffe.graph.ops import Shape
+from recaffe.graph.ops import Map, Shape
+from recaffe.graph.scalar import COPY
 from recaffe.graph.tensor import Origin, Tensor
 from recaffe.net.blobs.blob import WORTH_CHECKING, Blob
 from recaffe.net.blobs.synced_memory import SyncedMemory, WeightStamp
@@ -20,6 +21,9 @@ from recaffe.net.plans.plan import Plan
 from recaffe.net.plans.segment import Segment
 from recaffe.net.wiring.trace import Trace, new_fault
 from recaffe.net.wiring.wired_layer import WiredLayer, errors_at, losses_of
+
+# A training step whose blobs have fewer values than this stores them all.
+LEAST_REPLAYED = 1 << 24
 
 
 class Update(Hashable, Protocol):
@@ -42,6 +46,8 @@ class PlanSettings:
     # What passes must store, beyond what later layers read.
     kept: frozenset[SyncedMemory]
     keeps_everything: bool = False
+    # Whether a training step may skip what `keeps_everything` asks for, to be replayed if read.
+    replays_steps: bool = True
     expects_backward: bool = False
     # Of a solver that trains in FP16.
     loss_scale: SyncedMemory | None = None
@@ -87,8 +93,9 @@ class Planner:
     def forward(self, segment: Segment) -> Pass:
         def build() -> Pass:
             trace = self._trace_forward(segment)
-            self._check_memory(trace, segment, self.settings.expects_backward)
-            return self._after_forward(trace, segment, self.settings.expects_backward)
+            keeps_all, saving = self.settings.keeps_everything, self.settings.expects_backward
+            self._check_memory(trace, segment, keeps_all, backward=saving)
+            return self._after_forward(trace, segment, keeps_all, saving)
 
         return self._cached(("forward", segment, segment.shapes()), build)
 
@@ -97,7 +104,9 @@ class Planner:
 
         def build() -> Pass:
             trace = self._trace_forward(segment)
-            self._check_memory(trace, segment, backward=True)
+            copies = self._weights_to_replay_from(trace)
+            keeps_all = self.settings.keeps_everything and copies is None
+            self._check_memory(trace, segment, keeps_all, backward=True)
             self._check_loss(trace)
             healthy = self._healthy(trace)
             waiting = {weight.diff_memory: weight for weight in update.weights} if update else {}
@@ -111,7 +120,10 @@ class Planner:
                 ready = [waiting.pop(memory) for memory in done if memory in waiting]
                 if update and ready:
                     self._trace_update(trace, update, ready, healthy, wired.name)
-            return self._after_forward(trace, segment, self.settings.keeps_everything)
+            if copies is not None:
+                diffs = ((blob, diff) for blob, diff in trace.diffs.items() if diff is not None)
+                trace.written.update({b.diff_memory: trace.unscaled(diff) for b, diff in diffs})
+            return self._after_forward(trace, segment, keeps_all, keeps_all, copies)
 
         return self._cached(("step", segment, segment.shapes(), update), build)
 
@@ -129,7 +141,7 @@ class Planner:
             for wired in reversed(traced.layers):
                 if wired.index >= first:
                     trace.backward(wired)
-            outputs, zeroed = self._after_backward(trace, traced)
+            outputs, zeroed = self._after_backward(trace, traced, self.settings.keeps_everything)
             plan = Plan(
                 self.settings.compiler,
                 self._stamp,
@@ -172,16 +184,33 @@ class Planner:
         """A plan waits for its first batch, which may itself be too large to load."""
         # Without inputs, the blobs still have the shapes that they were built with.
         if not self._has_planned and all(s.layer.definition.type != "Input" for s in self.layers):
-            self._check_room(segment, {}, self.settings.expects_backward)
+            keeps_all = self.settings.keeps_everything and not self.settings.replays_steps
+            self._check_room(segment, {}, keeps_all, self.settings.expects_backward)
 
-    def _check_memory(self, trace: Trace, segment: Segment, backward: bool) -> None:
+    def _weights_to_replay_from(self, trace: Trace) -> dict[Tensor, Tensor] | None:
+        """Copies of the weights as this step finds them, if those are much less than its blobs."""
+        if not (self.settings.keeps_everything and self.settings.replays_steps):
+            return None
+        # Statistics that the forward gathers have no effect on it.
+        weights = [
+            trace.reads[m] for m in trace.reads if m in trace.weights and m not in trace.updates
+        ]
+        blobs = sum(value.size for value in trace.written.values())
+        if blobs < max(LEAST_REPLAYED, 2 * sum(weight.size for weight in weights)):
+            return None
+        return {weight: trace.graph.apply(Map(COPY), [weight], weight.shape) for weight in weights}
+
+    def _check_memory(
+        self, trace: Trace, segment: Segment, keeps_all: bool, backward: bool
+    ) -> None:
         if 8 * sum([value.size for value in trace.data.values()]) > WORTH_CHECKING:
             shapes = {blob: value.shape for blob, value in trace.data.items()}
-            self._check_room(segment, shapes, backward)
+            self._check_room(segment, shapes, keeps_all, backward)
         self._has_planned = True
 
-    def _check_room(self, segment: Segment, shapes: dict[Blob, Shape], backward: bool) -> None:
-        keeps_all = self.settings.keeps_everything
+    def _check_room(
+        self, segment: Segment, shapes: dict[Blob, Shape], keeps_all: bool, backward: bool
+    ) -> None:
         needed = least_bytes(segment.layers, shapes, keeps_all=keeps_all, backward=backward)
         tops = (shapes.get(top, top.shape) for wired in self.layers for top in wired.tops)
         batch = next((shape[0] for shape in tops if shape), 1)
@@ -194,13 +223,20 @@ class Planner:
             trace.forward(wired)
         return trace
 
-    def _after_forward(self, trace: Trace, segment: Segment, saving: bool) -> Pass:
+    def _after_forward(
+        self,
+        trace: Trace,
+        segment: Segment,
+        keeps_all: bool,
+        saving: bool,
+        copies: dict[Tensor, Tensor] | None = None,
+    ) -> Pass:
         last = segment.layers[-1]
         kept = {*self.settings.kept, *(top.data_memory for top in last.tops), *trace.reads}
         kept.update(
             memory for memory, wired in self._last_readers.items() if wired.index > last.index
         )
-        outputs, zeroed = self._after_backward(trace, segment)
+        outputs, zeroed = self._after_backward(trace, segment, keeps_all)
         saved = []
         if saving:
             memories, nameless = trace.needed_by_backward()
@@ -210,7 +246,7 @@ class Planner:
                 outputs[saved[-1][2]] = value
         skipped = []
         for memory, value in trace.written.items():
-            if self.settings.keeps_everything or memory in kept:
+            if keeps_all or memory in kept or memory in outputs:
                 outputs[memory] = value
             else:
                 skipped.append((memory, value.shape))
@@ -223,12 +259,13 @@ class Planner:
             weights_version=self._weights_version,
             replayable=True,
             canvases=self.canvases if only_infers else None,
+            copies=copies,
         )
         shapes = [(blob, value.shape) for blob, value in trace.data.items()]
         return Pass(plan, shapes, skipped, zeroed, saved)
 
     def _after_backward(
-        self, trace: Trace, segment: Segment
+        self, trace: Trace, segment: Segment, keeps_all: bool
     ) -> tuple[dict[SyncedMemory, Tensor], list[SyncedMemory]]:
         for weight in self._weights:
             if weight.diff_memory in trace.weight_gradients:
@@ -239,11 +276,7 @@ class Planner:
         for blob, diff in trace.diffs.items():
             if diff is None:
                 zeroed.append(blob.diff_memory)
-            elif (
-                self.settings.keeps_everything
-                or blob in segment.inputs
-                or blob.diff_memory in self.settings.kept
-            ):
+            elif keeps_all or blob in segment.inputs or blob.diff_memory in self.settings.kept:
                 outputs[blob.diff_memory] = trace.unscaled(diff)
         return outputs, zeroed
 

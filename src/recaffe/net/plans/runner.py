@@ -83,6 +83,8 @@ class Runner:
         self._replays: list[_Replay] = []
         self._last_range = (0, -1)
         self._has_saved = False
+        # Whether the last pass was a training step that left blobs to be replayed.
+        self._is_step_partial = False
         # Whether the plans and the blobs' shapes are as the last forward left them.
         self._is_settled = False
 
@@ -100,6 +102,8 @@ class Runner:
         self.replan(kept=self.planner.settings.kept.union(memories))
 
     def forward(self, first: int, last: int) -> None:
+        if self._is_step_partial:
+            self._complete_step()
         if self._is_settled and (first, last) == self._last_range and not self.debug_info:
             # The same plan as last time, and the blobs that it skips still wait on its replay.
             replay = self._replays[0]
@@ -132,6 +136,8 @@ class Runner:
         self.unsettle()
 
     def backward(self, last: int, first: int) -> None:
+        if self._is_step_partial:
+            self._complete_step()
         by_layer = self._goes_by_layer()
         if not self.planner.settings.expects_backward:
             self.replan(expects_backward=True)
@@ -157,7 +163,9 @@ class Runner:
         if len(segments) == 1 and not segments[0].blob_layer and not self._goes_by_layer():
             self._begin_forward(0, last)
             self._call_hosts(segments[0])
-            self._run_forward(segments[0], self.planner.training_step(segments[0], update))
+            step = self.planner.training_step(segments[0], update)
+            self._run_forward(segments[0], step)
+            self._is_step_partial = self.planner.settings.keeps_everything and bool(step.skipped)
             return
         self.forward(0, last)
         self.check_loss()
@@ -197,6 +205,13 @@ class Runner:
             for replay in self._replays:
                 replay.recover(replay.missing())
             self.replan(keeps_everything=True)
+
+    def _complete_step(self) -> None:
+        """A script that runs passes of its own may build on any blob, now and after later steps."""
+        self._is_step_partial = False
+        for replay in self._replays:
+            replay.recover(replay.missing(), for_backward=True)
+        self.replan(replays_steps=False)
 
     def _goes_by_layer(self) -> bool:
         if self._watchers or self.debug_info:
