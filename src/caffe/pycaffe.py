@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import logging
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ from recaffe.net.blobs.blob import Blob
 from recaffe.net.wiring.wired_layer import WiredLayer, errors_at
 
 __all__ = ["Blob", "Layer", "Net"]
+
+logger = logging.getLogger("recaffe.pycaffe")
 
 Arrays = dict[str, NDArray[np.float32]]
 _Net = TypeVar("_Net", bound="Net")
@@ -85,7 +88,7 @@ class Net:
         return wrapper
 
     def _wrap(self, net: engine.Net) -> None:
-        self._net, self._may_lack_weights = net, False
+        self._net, self._may_lack_weights, self._has_explained_zeros = net, False, False
         layers = net.layers
         self._layer_names = [wired.name for wired in layers]
         self._blob_names = list(net.blobs)
@@ -179,6 +182,8 @@ class Net:
                 blob.diff[...] = array
         self._backward(last, first)
         names = self.inputs if end is None else self.bottom_names[end]
+        if not self._has_explained_zeros:
+            self._explain_zero_gradients(first, last, names, extras, start)
         return {name: self.blobs[name].diff for name in (*names, *extras)}
 
     def _forward(self, start: int, end: int) -> float:
@@ -268,6 +273,35 @@ class Net:
 
         self._may_lack_weights = False
         warn_of_zero_weights(self._net)
+
+    def _explain_zero_gradients(
+        self,
+        first: int,
+        last: int,
+        returned: Sequence[str],
+        asked: Sequence[str],
+        start: str | None,
+    ) -> None:
+        """A net that trains is run backward for its weights, so its inputs' zeros are no news."""
+        net = self._net
+        active = [wired for wired in net.layers[first : last + 1] if wired.needs_backward]
+        if net.definition.force_backward:
+            return
+        reached = {*self.outputs}
+        for wired in active:
+            pairs = zip(wired.bottoms, wired.bottom_gradients, strict=True)
+            reached.update(blob.name for blob, gets_gradient in pairs if gets_gradient)
+        missed = [name for name in asked if name not in reached]
+        is_idle = not active or (start is not None and net.layers[last] not in active)
+        if is_idle or (not net.training and reached.isdisjoint(returned)):
+            missed += [name for name in returned if name not in reached]
+        if missed:
+            self._has_explained_zeros = True
+            logger.warning(
+                "%s: backward gives %s no gradient, since it only goes from a loss to what learns. "
+                "Add force_backward: true at the top of the definition.",
+                *(net.origin, ", ".join(map(repr, dict.fromkeys(missed)))),
+            )
 
     def _layer_index(self, name: str) -> int:
         if name not in self.layer_dict:

@@ -70,9 +70,26 @@ def _read(net: Net, plain: Plain) -> tuple[list[_Step], dict[str, Value]]:
     owners = Counter(weight.data_memory for wired in net.layers for weight in wired.weights)
     steps: list[_Step] = []
     latest: dict[str, Value] = {}
+    # For each blob whose memory was since changed in place under another name, that name.
+    stale: dict[str, str] = {}
+
+    def refresh(name: str, keeps_name: bool) -> None:
+        edited, shape = latest[stale.pop(name)], latest[name].shape
+        if edited.shape == shape and not keeps_name:
+            latest[name] = edited
+            return
+        view = pb.LayerParameter(name=f"{name}_as_edited_{len(steps)}", type="Reshape")
+        view.reshape_param.shape.dim.extend([-1, *shape[1:]] if shape else [])
+        latest[name] = Value(name, shape)
+        steps.append(_Step(view, [], [edited], [latest[name]]))
+        plain.original.steps.append(Step(copy.deepcopy(view), [], [edited], [latest[name]]))
+
     for layer in map(copy.deepcopy, select_layers(net.definition.layer, net.definition.state)):
         for name in _ONLY_FOR_TRAINING:
             layer.ClearField(name)
+        for name in layer.bottom:
+            if name in stale:
+                refresh(name, keeps_name=False)
         step = _Step(copy.deepcopy(layer), [], [latest[name] for name in layer.bottom], [])
         if layer.type == "Split":
             step.tops = [Value(name, step.bottoms[0].shape) for name in layer.top]
@@ -85,10 +102,17 @@ def _read(net: Net, plain: Plain) -> tuple[list[_Step], dict[str, Value]]:
             make_portable(step.definition, wired)
             plain.given.update(() if is_smooth(wired) else step.tops)
         latest.update({top.name: top for top in step.tops})
+        for name in set(layer.top).intersection(layer.bottom):
+            memory = net.blobs[name].data_memory
+            stale.update(
+                {n: name for n in latest if net.blobs[n].data_memory is memory and n != name}
+            )
         steps.append(step)
         plain.original.steps.append(
             Step(layer, step.weights, step.bottoms, step.tops, _in_place(step))
         )
+    for name in sorted(stale.keys() & net.outputs):
+        refresh(name, keeps_name=True)
     return steps, latest
 
 

@@ -26,8 +26,11 @@ class Diagnostics(list[Diagnostic]):
         self._add(Diagnostic(True, message, layer))
 
     def _add(self, problem: Diagnostic) -> None:
-        if all(problem.message != known.message for known in self):
+        messages = [known.message for known in self]
+        if problem.message not in messages:
             self.append(problem)
+        elif self[index := messages.index(problem.message)].layer is None:
+            self[index] = problem
 
     @contextmanager
     def gathering(self, layer: int | None = None) -> Iterator[None]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +15,12 @@ from recaffe.inspection.survey import Entry, Survey
 from recaffe.layers.data.source import SourceLayer
 from recaffe.net.net import Net
 from recaffe.net.plans.footprint import check_room, least_bytes
+from recaffe.net.wiring import oddities
 from recaffe.net.wiring.wired_layer import errors_at
 from recaffe.solver.nets import build_nets
 from recaffe.solver.settings import load_settings
+from recaffe.solver.symptoms import RECORDS_READ, describe_unshuffled
 
-RECORDS_READ = 1000
 _FILLED = {
     **dict.fromkeys(("Convolution", "Deconvolution"), "convolution_param"),
     **dict.fromkeys(("LSTM", "RNN"), "recurrent_param"),
@@ -34,9 +34,15 @@ def find_mistakes(survey: Survey) -> None:
     _check_names(survey)
     _check_fillers(survey)
     _check_memory(survey)
+    if survey.training and (empty := oddities.on_empty_statistics(survey.layers)):
+        survey.problems.warn(f"{survey.origin}: {empty}")
     for entry in survey.entries:
         if entry.wired:
-            for message in _oddities(survey, entry):
+            for message in (
+                oddities.of_weights(entry.wired, str(survey.weights)) if survey.weights else ()
+            ):
+                survey.problems.warn(f"{entry.wired.place}: {message}", entry.index)
+            for message in oddities.of_batch_statistics(entry.wired):
                 survey.problems.warn(f"{entry.wired.place}: {message}", entry.index)
             with survey.problems.gathering(entry.index), errors_at(entry.wired.place):
                 _check_data(survey, entry)
@@ -91,37 +97,6 @@ def _check_memory(survey: Survey) -> None:
             survey.problems.warn(f"{survey.origin}: {error}")
 
 
-def _oddities(survey: Survey, entry: Entry) -> Iterator[str]:
-    wired, layer = entry.wired, entry.definition
-    assert wired
-    for node in entry.nodes:
-        if layer.type != "Deconvolution" and (window := getattr(node.op, "window", None)):
-            size = node.inputs[0].shape[2:]
-            axes = zip(size, *window, strict=True)
-            if any(dilation * (k - 1) + 1 > n + 2 * pad for n, k, _, pad, dilation in axes):
-                yield (
-                    f"the kernel {window.kernel} is larger than the padded input {size}, so part "
-                    "of it never sees anything; check the input's size"
-                )
-    if layer.type == "SoftmaxWithLoss" and _source(entry, 0).definition.type == "Softmax":
-        yield "it applies softmax again to a Softmax's output; give it the scores themselves"
-    norm = layer.batch_norm_param
-    if not survey.training and norm.HasField("use_global_stats") and not norm.use_global_stats:
-        yield (
-            "use_global_stats: false makes each result depend on the rest of its batch; remove "
-            "it to use the learned statistics"
-        )
-    for weight in wired.weights if survey.weights else ():
-        if not np.isfinite(weight.peek()).all():
-            yield f"{survey.weights} holds NaN or infinity for it; use an earlier snapshot"
-
-
-def _source(entry: Entry, bottom: int) -> Entry:
-    source = entry.sources[bottom]
-    assert source
-    return source[0]
-
-
 def _check_data(survey: Survey, entry: Entry) -> None:
     """Reads the first records, which also shows those that are damaged or of another size."""
     wired = entry.wired
@@ -145,12 +120,8 @@ def _check_data(survey: Survey, entry: Entry) -> None:
     for classifier in classifiers:
         _check_labels(survey, classifier, np.concatenate(batches))
     alike = sum(batch.min() == batch.max() for batch in batches)
-    if survey.training and layer.batch_size >= 8 and alike > len(batches) / 2:
-        survey.problems.warn(
-            f"{wired.place}: {alike} of its first {len(batches)} batches hold one class each, so "
-            "training will go badly. Give convert_imageset --shuffle, or set shuffle: true",
-            entry.index,
-        )
+    if survey.training and (message := describe_unshuffled(alike, len(batches), layer.batch_size)):
+        survey.problems.warn(f"{wired.place}: {message}", entry.index)
 
 
 def _check_labels(survey: Survey, entry: Entry, labels: NDArray[np.float32]) -> None:

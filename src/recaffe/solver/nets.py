@@ -15,6 +15,7 @@ from recaffe.formats.readers import read_model
 from recaffe.layers.data.source import SourceLayer
 from recaffe.net import seeds
 from recaffe.net.net import Net
+from recaffe.net.wiring.oddities import on_empty_statistics
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ def warn_of_coverage(net: Net, batches: int, setting: str) -> None:
 
 def warn_of_zero_weights(net: Net) -> None:
     """To be called when training starts, since until then weights may yet be loaded."""
+    if message := on_empty_statistics(net.layers):
+        logger.warning("%s: %s", net.origin, message)
     names = [
         repr(wired.name)
         for wired in net.layers

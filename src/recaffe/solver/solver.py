@@ -25,6 +25,7 @@ from recaffe.solver.rates import Schedule
 from recaffe.solver.scores import Outputs, log_outputs
 from recaffe.solver.settings import load_settings
 from recaffe.solver.signals import SNAPSHOT, STOP, Hold
+from recaffe.solver.symptoms import Symptoms
 from recaffe.solver.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ class Solver:
         self._schedule, self._display = Schedule(settings), Display(settings)
         self._tests: list[Outputs] = [{} for _ in self.test_nets]
         self._requests, self._signals = 0, Hold()
-        self._has_trained = False
+        self._has_trained, self._symptoms = False, Symptoms(self.net)
         self._next_look = 0.0
         # The iteration and the file of the last snapshot written or read.
         self._saved: tuple[int, str] | None = None
@@ -267,6 +268,7 @@ class Solver:
             raise self._explained(error) from None
         if measured:
             display.record(iteration, loss)
+        self._symptoms.look(iteration, measured)
         if self._schedule.needs_loss:
             self._schedule.observe(iteration, self.trainer.shared_loss(loss))
         if display.is_due(iteration):

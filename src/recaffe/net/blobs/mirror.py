@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from recaffe.errors import DeviceError
+
+
+@contextmanager
+def host_room(count: int) -> Iterator[None]:
+    """Explains a failure to allocate so many float32 values."""
+    try:
+        yield
+    except MemoryError:
+        raise DeviceError(
+            f"out of memory: a blob of {count / 2**28:.1f} GiB does not fit in what this process "
+            "may use. Check the layers' sizes, or raise the limit"
+        ) from None
 
 
 class _Loan:
@@ -42,7 +57,8 @@ class HostMirror:
 
     def reserve(self, size: int, dtype: str) -> None:
         if size > self.buffer.size or self.buffer.dtype != dtype:
-            self.replace(np.zeros(size, dtype))
+            with host_room(size):
+                self.replace(np.zeros(size, dtype))
 
     def lend(self, for_ever: bool = False) -> NDArray[Any]:
         """A watched view of the whole buffer. One lent `for_ever` never counts as dropped."""

@@ -21,7 +21,9 @@ from recaffe.layers.base import MANY, BlobLayer, Context, HostLayer, Layer, Weig
 from recaffe.layers.fillers import check_filler, fill
 from recaffe.layers.providers import class_of
 from recaffe.net.blobs.blob import Blob, checked_shape
+from recaffe.net.blobs.mirror import host_room
 from recaffe.net.blobs.synced_memory import SyncedMemory, WeightStamp
+from recaffe.net.wiring import oddities
 from recaffe.net.wiring.loading import matched
 from recaffe.net.wiring.trace import Trace
 from recaffe.net.wiring.wired_layer import WiredLayer, errors_at
@@ -52,6 +54,7 @@ class Builder:
         is_quiet: bool = False,
     ) -> None:
         self._log_level = logging.DEBUG if is_quiet else logging.INFO
+        self._warning_level = logging.DEBUG if is_quiet else logging.WARNING
         self._own_types = own_types or {}
         self.layers: list[WiredLayer] = []
         self.blobs: dict[str, Blob] = {}
@@ -62,15 +65,17 @@ class Builder:
         self.random_key.dtype = "int32"
         self._origin, self.context, self._backend = origin, context, backend
         self._shared: dict[str, tuple[int, Message]] = {}
-        self._split_tops: set[Blob] = set()
+        # The type of the last layer that wrote each memory.
+        self._sources: dict[SyncedMemory, str] = {}
 
     def add_all(self, definitions: Sequence[Message]) -> None:
-        self._edited_in_place = {n for d in definitions for n in d.top if n in d.bottom}
         for definition in definitions:
             place = f"{self._origin}: layer {definition.name!r} ({definition.type})"
             logger.log(self._log_level, "Creating Layer %s", definition.name)
             with errors_at(place):
                 self._add(definition, place)
+        for name in self.unconsumed:
+            self.blobs[name].diff_memory.is_fed = True
 
     def _add(self, definition: Message, place: str) -> None:
         layer_seed, weight_seed = self.context.seed.spawn(2)
@@ -118,12 +123,9 @@ class Builder:
 
     def _connect_tops(self, wired: WiredLayer) -> None:
         definition = wired.definition
-        if wired.layer.shares_data:
-            # Sharing must not let an in-place layer reach into a sibling branch.
-            edited = not self._edited_in_place.isdisjoint(definition.top)
-            guarded = wired.bottoms[0] in self._split_tops or len(definition.top) > 1
-            in_place = definition.bottom[0] in definition.top
-            wired.aliases_bottom = not in_place and not (edited and guarded)
+        is_trivial = len(definition.bottom) == len(definition.top) == 1
+        if wired.layer.shares_data or (is_trivial and definition.type in ("Concat", "Slice")):
+            wired.aliases_bottom = definition.bottom[0] not in definition.top
         for index, name in enumerate(definition.top):
             if definition.bottom[index : index + 1] != [name]:
                 if name in self.blobs:
@@ -136,8 +138,6 @@ class Builder:
                     self.blobs[name].data_memory = wired.bottoms[0].data_memory
                     if definition.type != "Split":
                         self.blobs[name].diff_memory = wired.bottoms[0].diff_memory
-                    if guarded:
-                        self._split_tops.add(self.blobs[name])
             wired.tops.append(self.blobs[name])
             self.unconsumed.add(name)
         if not wired.tops and wired.layer.loss_weight:
@@ -197,17 +197,23 @@ class Builder:
             for shape, dtype in layer.expected_results([blob.shape for blob in wired.bottoms]):
                 wired.feeds.append(SyncedMemory(self._backend))
                 wired.feeds[-1].shape, wired.feeds[-1].dtype = shape, dtype
-        for index in size_tops(wired, Trace(self.random_key, {})):
+        trace = Trace(self.random_key, {})
+        for index in size_tops(wired, trace):
             top = wired.tops[index]
             shape, value = layer.initial_top(index)
             top.reshape(*shape)
             wired.held_tops.append(top)
+            top.data_memory.is_fed = True
             if value:
                 top.data_memory.assign(np.full(shape, value, np.float32))
         for top in wired.tops:
             logger.log(
                 self._log_level, "Top shape: %s(%d)", "".join(f"{n} " for n in top.shape), top.count
             )
+        source = self._sources.get(wired.bottoms[0].data_memory) if wired.bottoms else None
+        for message in oddities.of_definition(wired, trace.graph.nodes, source):
+            logger.log(self._warning_level, "%s: %s", wired.place, message)
+        self._sources.update({top.data_memory: wired.definition.type for top in wired.written_tops})
 
     def _weigh_losses(self, wired: WiredLayer) -> None:
         given = list(wired.definition.loss_weight)
@@ -269,8 +275,10 @@ def _fill_later(blob: Blob, weight: Weight, seed: np.random.SeedSequence) -> Non
     if isinstance(filler, float | int):
         filler = pb.FillerParameter(value=filler)
     check_filler(filler, weight.shape)
+
+    def draw(memory: SyncedMemory) -> None:
+        with host_room(blob.count):
+            memory.assign(fill(filler, weight.shape, np.random.default_rng(seed)))
+
     if filler.type != "constant" or filler.value:
-        blob.data_memory.defer(
-            weight.shape,
-            lambda memory: memory.assign(fill(filler, weight.shape, np.random.default_rng(seed))),
-        )
+        blob.data_memory.defer(weight.shape, draw)

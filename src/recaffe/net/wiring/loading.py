@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from recaffe.errors import FileError, ShapeError
 from recaffe.formats.caffe.weights import StoredBlob, StoredLayer
 from recaffe.net.blobs.blob import Blob
+from recaffe.net.wiring import oddities
 from recaffe.net.wiring.wired_layer import WiredLayer
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,14 @@ def load_layers(layers: Sequence[WiredLayer], stored: Sequence[StoredLayer], ori
         )
     for blob, source in pairs:
         blob.assign(source.data)
+    filled = [wired for wired in layers if wired.weights and wired.name not in left]
+    for wired in filled:
+        for message in oddities.of_weights(wired, origin):
+            logger.warning("%s: %s", wired.place, message)
+    # A net that trains is looked at when it starts, since more weights may yet be loaded.
+    testing = [wired for wired in filled if not wired.layer.context.training]
+    if empty := oddities.on_empty_statistics(testing):
+        logger.warning("%s: %s", origin, empty)
     if left:
         logger.warning("%s has no weights for %s, which stay as they were", origin, _some(left))
 
