@@ -99,7 +99,9 @@ def test_it_goes_on_past_errors_and_reports_them_all(summary):
         status=1,
     )
     expected = ["leaves nothing", "did you mean 'ReLU'?", "did you mean 'data'?", "stride_w"]
-    for line, advice in zip(problems(output), expected, strict=True):
+    *errors, unchecked = problems(output)
+    assert "went unchecked" in unchecked
+    for line, advice in zip(errors, expected, strict=True):
         assert line.startswith("Error: net.prototxt: layer ")
         assert advice in line
     assert (row(output, "huge")[2], row(output, "sound")[2]) == ("?", "2×4×6×6")
@@ -213,3 +215,57 @@ def test_public_definitions_of_every_fork_are_surveyed(corpus, tmp_path, monkeyp
         output = run("recaffe", "summary", next(corpus.rglob(f"{name}.prototxt"))).stdout
         assert " ?" not in output
     assert "(TEST)" in run("recaffe", "summary", next(corpus.rglob("*Nano-voc.cfg"))).stdout
+
+
+def test_a_misspelt_bottom_is_matched_with_tops_that_could_not_be_worked_out(summary):
+    text = (
+        IMAGE
+        + conv(top="inc3a_3r", name="a")
+        + conv("inc3a_3r", "b", "kernel_size: 30", "wrong")
+        + conv("b", "inc4c_3r", name="c")
+        + conv("inc4c_3rr", "d", name="typo")
+        + layer_text("Concat", ["inc4c_3r", "dd"], ["e"], name="join")
+    )
+    shape, typo, beside_unknown, unchecked = problems(summary(text, status=1))
+    assert "'wrong'" in shape
+    assert "did you mean 'inc4c_3r'?" in typo
+    assert "'join' (Concat): no earlier layer of this phase has a top 'dd'" in beside_unknown
+    assert unchecked.endswith("went unchecked: 'c', 'join'")
+
+
+SAME = "kernel_size: 3 pad: 1"
+RELU = layer_text("ReLU", ["b"], ["b"], name="relu")
+
+
+@pytest.mark.parametrize(
+    ("branches", "kind", "bottoms", "advice"),
+    [
+        (
+            conv("x", "b", name="odd") + RELU,
+            "Eltwise",
+            "x b",
+            "the stride, pad or kernel_size of 'odd'",
+        ),
+        (
+            conv("x", "b", SAME, "odd").replace("num_output: 4", "num_output: 5") + RELU,
+            "Eltwise",
+            "x b",
+            "the num_output of 'odd' from 5 to 4",
+        ),
+        (
+            conv("x", "a", f"{SAME} stride: 2", "one")
+            + conv("x", "b", SAME, "odd")
+            + conv("x", "c", "kernel_size: 1 stride: 2", "two"),
+            "Concat",
+            "a b c",
+            "the stride, pad or kernel_size of 'odd'",
+        ),
+        (layer_text("Flatten", ["x"], ["b"], name="odd"), "Concat", "x b", "them to as many axes"),
+    ],
+)
+def test_a_join_that_does_not_fit_names_what_to_change(summary, branches, kind, bottoms, advice):
+    text = IMAGE + conv() + branches + layer_text(kind, bottoms.split(), ["y"], name="join")
+    (line,) = problems(summary(text, status=1))
+    assert "'odd' gives (2, " in line
+    assert line.endswith(f" {advice}")
+    assert " or the " not in line

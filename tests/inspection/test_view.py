@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import re
 import shutil
 
 import numpy as np
@@ -11,8 +12,13 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from benchmarks import nets
+from recaffe.backends.base import Timing
 from recaffe.formats.caffe.schema import pb
+from recaffe.graph.tensor import Origin
+from recaffe.inspection.page import render
+from recaffe.inspection.survey import Survey
 from recaffe.net.net import Net
+from tests.detection.models import write_cfg, write_weights
 from tests.support.commands import run
 from tests.support.layers import input_text, layer_text
 
@@ -232,3 +238,106 @@ def test_the_definition_is_never_overwritten(tmp_path):
     path.write_text(SMALL)
     run("recaffe", "view", path, "--output", path, status=1)
     assert path.read_text() == SMALL
+
+
+def filters_shown(page):
+    return page.locator("#details img").count()
+
+
+def test_only_filters_that_were_loaded_are_shown(view, tmp_path):
+    view(SMALL)
+    Net("net.prototxt", pb.TEST, device="reference").save_weights(tmp_path / "weights")
+    assert filters_shown(view(SMALL, "weights"))
+    assert not filters_shown(view(SMALL.replace('"conv1"', '"renamed"'), "weights"))
+    # The file's conv2 does not fit, so nothing of it is loaded.
+    wider = SMALL.removesuffix("kernel_size: 3 } }\n") + "kernel_size: 1 } }"
+    assert not filters_shown(view(wider, "weights"))
+
+
+def test_darknets_filters_are_red_first(tmp_path):
+    cfg = write_cfg(tmp_path / "net.cfg", "conv filters=1 size=1")
+    survey = Survey(cfg, write_weights(tmp_path / "net.weights", [0, 1, 0, 0]))
+    data = re.search(r"data:image/png;base64,([^\"]+)", render(survey))[1]
+    assert Image.open(io.BytesIO(base64.b64decode(data))).getpixel((0, 0)) == (255, 128, 128, 255)
+
+
+def test_enter_stays_on_an_exact_name_and_no_match_shows_no_layer(view):
+    page = view(SMALL.replace('"conv2"', '"conv1b"'))
+    page.fill("#search", "conv1")
+    for expected in ("conv1", "conv1b", "conv1"):
+        page.keyboard.press("Enter")
+        assert page.inner_text("h2") == expected
+    page.fill("#search", "conv1c")
+    assert page.inner_text("h2") == "No match"
+    assert page.locator(".layer.selected, #details dl").count() == 0
+    page.fill("#search", "")
+    assert page.inner_text("h2") == "net"
+
+
+def test_the_slowest_are_credited_with_their_own_time(view, tmp_path):
+    text = SMALL.replace('"BatchNorm"', '"LRN"').replace('"conv2"', '"conv1"')
+    page, survey = view(text), Survey("net.prototxt")
+    keys = [entry.key for entry in survey.entries]
+    # The second kernel is the LRN's, though it also adds the first convolution's bias.
+    launches = [([1], 0.001, 99), ([1, 2, 3], 0.008, 0), ([5], 0.003, 99)]
+    timings = [
+        Timing(tuple(Origin(keys[index], "forward") for index in layers), "kernel", *cost)
+        for layers, *cost in launches
+    ]
+    (tmp_path / "net.html").write_text(render(survey, timings, "cpu"), "utf-8")
+    page.reload()
+    rows = page.locator("h3:text('Slowest') + dl > div").all_inner_texts()
+    assert [" ".join(row.split()) for row in rows] == [
+        "norm + relu 8 ms",
+        "conv1 3 ms",
+        "conv1 1 ms",
+    ]
+
+    page = view(text, "--time", "--iterations", 1, "--device", "cpu")
+    first, second = page.evaluate("[1, 5].map(index => net.layers[index].milliseconds)")
+    assert 0 < first != second > 0
+
+
+def test_the_panel_can_be_worked_through_by_keyboard(view):
+    wrong = "".join(layer_text("Nothing", ["z"], [f"t{n}"], CONV, f"bad{n}") for n in range(20))
+    page = view(SMALL + wrong + layer_text("ReLU", ["t0"], ["after"], name="after"))
+    page.set_viewport_size({"width": 1000, "height": 260})
+    start = page.evaluate("view.y")
+    page.keyboard.press("d")
+    page.keyboard.press("PageDown")
+    page.wait_for_function("() => panel.scrollTop > 100")
+    assert page.evaluate("view.y") == start
+    show = page.locator("#details >> text=Show").last
+    show.scroll_into_view_if_needed()
+    place = page.evaluate("panel.scrollTop")
+    show.click()
+    assert (page.inner_text("h2"), page.evaluate("panel.scrollTop")) == ("bad19", 0)
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.textContent") == "‹ Whole net and 21 problems"
+    page.keyboard.press("Enter")
+    assert page.inner_text("h2") == "net"
+    assert page.evaluate("panel.scrollTop") == pytest.approx(place, abs=1)
+    page.fill("#search", "after")
+    assert "Not checked, since it depends on bad0" in page.inner_text("#details")
+    assert page.text_content(".layer.unchecked .name") == "after"
+
+
+@pytest.mark.parametrize("width", [360, 760])
+def test_a_narrow_window_breaks_no_number_and_cuts_no_name(view, width):
+    name = "MobilenetV2/Expanded_Conv_16/Depthwise/BatchNorm/FusedBatchNorm_WWMM"
+    text = SMALL.replace("[2, 3, 8, 8]", "[128, 3, 1024, 2048]").replace('"x"', f'"{name}"')
+    page = view(text.replace('"conv1"', f'"{name}"'))
+    page.set_viewport_size({"width": width, "height": 700})
+    assert "…" not in page.text_content("#cards")
+    broken_words = """() => [...panel.querySelectorAll("dd")].flatMap(({ firstChild: text }) =>
+        [...text.data.matchAll(/[^ ]+/g)].filter(({ index, 0: word }) => {
+            const range = new Range();
+            range.setStart(text, index);
+            range.setEnd(text, index + word.length);
+            const [first, second] = range.getClientRects();
+            return second || first.right > innerWidth || first.left < panel.offsetLeft;
+        }).map(String))"""
+    assert page.evaluate(broken_words) == []
+    page.fill("#search", name)
+    assert "128×4×1022×2046" in page.inner_text("#details")
+    assert page.evaluate(broken_words) == []

@@ -15,7 +15,7 @@ from recaffe.net.plans.segment import cut
 
 
 def fused_groups(survey: Survey) -> Iterator[set[str]]:
-    """The layers' names, as the passes that all tuned devices share group the forward."""
+    """The layers' keys, as the passes that all tuned devices share group the forward."""
     for segment in cut(survey.layers):
         if segment.blob_layer:
             continue
@@ -41,7 +41,7 @@ def whole_layers(survey: Survey, kernels: Iterable[set[str]]) -> list[set[str]]:
     """Groups of two or more, without the layers of which a kernel does only the first step."""
     distinct = set(map(frozenset, kernels))
     counts = Counter(name for names in distinct for name in names)
-    places = {entry.name: entry.index for entry in survey.entries}
+    places = {entry.key: entry.index for entry in survey.entries}
     groups = []
     for names in distinct:
         # The splits that the net adds have no place.

@@ -3,11 +3,18 @@ const byId = (id) => document.getElementById(id);
 const net = JSON.parse(byId("data").textContent);
 const [netWidth, netHeight] = net.size;
 const canvas = byId("canvas");
+const panel = byId("details");
 const MARGIN = 24;
+// How much narrower text may be drawn before it is cut short.
+const SQUEEZE = 0.85;
 // The net's point at the canvas's top left, and the pixels to one of its units.
 const view = { x: 0, y: 0, scale: 1 };
 let selected = null;
 let matches = [];
+// Whether the search has gone to a layer of that very name, which one Enter then confirms.
+let isExact = false;
+// Where the whole net's panel was left, so that a list of problems can be worked through.
+let overviewScroll = 0;
 
 // Strings among the children become text nodes, so no name is ever read as markup.
 function fill(element, attributes, children) {
@@ -39,17 +46,24 @@ function shortened(text, room, weight) {
   return `…${kept.join("")}`;
 }
 
+// The font is the reader's, so a box's width is only an estimate.
+function label(attributes, text, room, weight) {
+  const shown = shortened(text, room / SQUEEZE, weight);
+  const squeezed = { textLength: room, lengthAdjust: "spacingAndGlyphs" };
+  return svg("text", textWidth(shown, weight) > room ? { ...attributes, ...squeezed } : attributes, shown);
+}
+
 function drawLayer(index, row, width) {
   const layer = net.layers[index];
   const [room, weight] = [width - 30, row ? 400 : 600];
-  const caption = shortened(layer.caption, Math.max(room / 2, room - textWidth(layer.name, weight)));
-  const name = shortened(layer.name, room - textWidth(caption), weight);
+  const captionRoom = Math.min(textWidth(layer.caption), Math.max(room / 2, room - textWidth(layer.name, weight)));
   const y = (row + 0.5) * net.row;
   layer.element = svg("g", { class: `layer ${layer.family}`, "data-index": index },
     svg("title", {}, `${layer.name} (${layer.type})`),
     svg("rect", { class: "band", x: 1, y: row * net.row + 1, width: width - 2, height: net.row - 1, rx: 3 }),
-    svg("text", { class: "name", x: 14, y }, name),
-    svg("text", { class: "caption", x: width - 8, y }, caption));
+    label({ class: "name", x: 14, y }, layer.name, room - captionRoom, weight),
+    label({ class: "caption", x: width - 8, y }, layer.caption, captionRoom));
+  layer.element.classList.toggle("unchecked", layer.blockedBy !== null);
   return layer.element;
 }
 
@@ -72,8 +86,8 @@ function drawCard(card, slowest) {
       svg("rect", { class: "heat", x: 1, y: height - net.row + 1, width: length, height: net.row - 2 }),
       svg("text", { class: "time", x: width - 8, y: middle }, time));
   }
-  const result = shortened(net.layers[card.layers.at(-1)].result, width - 26 - textWidth(time));
-  group.append(svg("text", { class: "shape", x: 14, y: middle }, result));
+  const { result } = net.layers[card.layers.at(-1)];
+  group.append(label({ class: "shape", x: 14, y: middle }, result, width - 26 - textWidth(time)));
   byId("cards").append(group);
 
   card.mark = svg("rect", { class: net.layers[card.layers[0]].family, x, y, width, height });
@@ -156,36 +170,62 @@ function goTo(index) {
 
 // The side panel
 
-function link(index, text = net.layers[index].name) {
-  const button = html("button", {}, text);
-  button.addEventListener("click", () => goTo(index));
+// A click replaces the panel's contents, so the keyboard is left with the panel itself.
+function panelButton(attributes, text, action) {
+  const button = html("button", attributes, text);
+  button.addEventListener("click", () => {
+    action();
+    panel.focus();
+  });
   return button;
+}
+
+const link = (index, text = net.layers[index].name) => panelButton({}, text, () => goTo(index));
+
+function backButton() {
+  const count = net.problems.length;
+  const text = count ? `Whole net and ${count} problem${count > 1 ? "s" : ""}` : "Whole net";
+  return panelButton({ id: "back" }, `‹ ${text}`, () => select(null));
 }
 
 const section = (title, parts) => (parts.length ? [html("h3", {}, title), ...parts] : []);
 
 function table(title, rows) {
-  const cells = rows.flatMap(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]);
+  const unbroken = (value) => value.replace(/(\d) (?=(ms|[KMGT]?i?B|[KMGT])\b)/g, "$1\u00a0");
+  const cells = rows.map(([term, value]) =>
+    html("div", {}, html("dt", {}, term), html("dd", {}, unbroken(value))));
   return section(title, rows.length ? [html("dl", {}, ...cells)] : []);
 }
 
 function problemLine(problem) {
-  const line = html("p", { class: problem.is_error ? "error" : "warning" }, problem.message);
+  const wholeShapes = problem.message.replace(/(\d,) (?=\d)/g, "$1\u00a0");
+  const line = html("p", { class: problem.is_error ? "error" : "warning" }, wholeShapes);
   if (problem.layer !== null && selected === null) line.append(" ", link(problem.layer, "Show"));
   return line;
 }
 
-const picture = (layer) => html("img", { src: layer.filters, alt: `The filters of ${layer.name}` });
+const picture = (layer) => (layer?.filters ? [
+  html("img", { src: layer.filters, alt: `The filters of ${layer.name}` }),
+  html("p", { class: "hint" }, `Of ${layer.name}. Colour is taken as ${net.channels}.`),
+] : []);
+
+// A kernel's time is that of all the layers that run in it.
+function timeRow(index) {
+  const { name, fusedWith, milliseconds } = net.layers[index];
+  const others = fusedWith.map((other) => net.layers[other].name);
+  const parts = others.length > 1 ? [name, `${others.length} fused`] : [name, ...others];
+  return [link(index, parts.join(" + ")), timeText(milliseconds)];
+}
 
 function describeNet() {
-  const slowest = net.cards.filter((card) => card.milliseconds)
-    .sort((a, b) => b.milliseconds - a.milliseconds).slice(0, 8);
+  const slowest = [...net.layers.keys()].filter((index) => net.layers[index].milliseconds)
+    .sort((a, b) => net.layers[b].milliseconds - net.layers[a].milliseconds).slice(0, 8);
   return [
     html("h2", {}, net.name),
     ...table("Whole net", Object.entries(net.facts)),
     ...section("Problems", net.problems.map(problemLine)),
-    ...table("Slowest", slowest.map((card) => [link(card.layers[0]), timeText(card.milliseconds)])),
-    ...section("First filters", net.layers.filter((layer) => layer.filters).slice(0, 1).map(picture)),
+    ...table("Slowest", slowest.map(timeRow)),
+    ...section("First filters", picture(net.layers.find((layer) => layer.filters))),
     ...section("Reading the picture", [
       "Click a layer for its settings. A box ends with the shape that leaves it, and a bar joins "
         + "layers that run as one kernel.",
@@ -197,13 +237,18 @@ function describeNet() {
 function describeLayer(index) {
   const layer = net.layers[index];
   const facts = Object.entries(layer.facts);
-  if (layer.milliseconds) facts.push(["Time", timeText(layer.milliseconds)]);
+  const time = layer.fusedWith.length ? "Time, with those fused" : "Time";
+  if (layer.milliseconds) facts.push([time, timeText(layer.milliseconds)]);
+  const unchecked = layer.blockedBy === null ? []
+    : [html("p", { class: "warning" }, "Not checked, since it depends on ", link(layer.blockedBy))];
   const users = [...net.layers.keys()]
     .filter((other) => net.layers[other].bottoms.some((bottom) => bottom.layer === index));
   const links = (indices) => indices.map((other) => html("div", {}, link(other)));
   return [
+    backButton(),
     html("h2", {}, layer.name),
     html("p", { class: "hint" }, layer.type),
+    ...unchecked,
     ...net.problems.filter((problem) => problem.layer === index).map(problemLine),
     ...table("Bottoms", layer.bottoms.map(({ name, layer: source, shape }) =>
       [source === null ? name : link(source, name), shape])),
@@ -211,23 +256,26 @@ function describeLayer(index) {
     ...table("Cost", facts),
     ...section("Fused with", links(layer.fusedWith)),
     ...section("Used by", links(users)),
-    ...section("Filters", layer.filters ? [picture(layer)] : []),
+    ...section("Filters", picture(layer)),
     ...section("Settings", layer.settings ? [html("pre", {}, layer.settings)] : []),
   ];
 }
 
-function select(index) {
+function select(index, contents = null) {
+  if (!byId("back")) overviewScroll = panel.scrollTop;
   selected = index;
   net.layers.forEach((layer, each) => layer.element.classList.toggle("selected", each === index));
   const card = net.cards.indexOf(net.layers[index]?.card);
   for (const { element, ends } of net.arrows) element.classList.toggle("selected", ends.includes(card));
-  byId("details").replaceChildren(...(index === null ? describeNet() : describeLayer(index)));
+  panel.replaceChildren(...(contents ?? (index === null ? describeNet() : describeLayer(index))));
+  panel.scrollTop = byId("back") ? 0 : overviewScroll;
 }
 
 // Searching
 
 function search() {
-  const wanted = byId("search").value.trim().toLowerCase();
+  const typed = byId("search").value.trim();
+  const wanted = typed.toLowerCase();
   const words = (layer) => [layer.name, layer.type, ...layer.tops.map((top) => top.name)];
   const isMatch = (layer) => wanted !== "" && words(layer).some((w) => w.toLowerCase().includes(wanted));
   matches = [...net.layers.keys()].filter((index) => isMatch(net.layers[index]));
@@ -236,8 +284,13 @@ function search() {
     card.mark.classList.toggle("match", card.layers.some((index) => isMatch(net.layers[index])));
   }
   byId("matches").value = wanted && "No match";
-  const exact = matches.findIndex((index) => net.layers[index].name.toLowerCase() === wanted);
-  showMatch(Math.max(exact, 0));
+  const names = matches.map((index) => net.layers[index].name);
+  const exact = names.includes(typed) ? names.indexOf(typed)
+    : names.findIndex((name) => name.toLowerCase() === wanted);
+  isExact = exact >= 0;
+  if (matches.length) return showMatch(Math.max(exact, 0));
+  const hint = html("p", { class: "hint" }, `No layer, type or blob has “${typed}” in its name.`);
+  select(null, wanted ? [backButton(), html("h2", {}, "No match"), hint] : null);
 }
 
 function showMatch(number) {
@@ -245,6 +298,12 @@ function showMatch(number) {
   const wrapped = (number + matches.length) % matches.length;
   byId("matches").value = `${wrapped + 1} of ${matches.length}`;
   goTo(matches[wrapped]);
+}
+
+function stepThroughMatches(step) {
+  const current = matches.indexOf(selected);
+  showMatch(current < 0 ? Math.min(step, 0) : current + (isExact && step > 0 ? 0 : step));
+  isExact = false;
 }
 
 // Input
@@ -305,6 +364,7 @@ const KEYS = new Map(Object.entries({
   "=": () => zoom(1.25),
   "-": () => zoom(0.8),
   0: fit,
+  d: () => panel.focus(),
   Home: showStart,
   Escape: () => select(null),
   ArrowLeft: () => pan(-80, 0),
@@ -316,8 +376,10 @@ const KEYS = new Map(Object.entries({
 }));
 document.addEventListener("keydown", (event) => {
   if (event.target === byId("search")) {
-    if (event.key === "Enter") showMatch(matches.indexOf(selected) + (event.shiftKey ? -1 : 1));
+    if (event.key === "Enter") stepThroughMatches(event.shiftKey ? -1 : 1);
     if (event.key === "Escape") event.target.blur();
+  } else if (panel.contains(event.target) && /^(Arrow|Page|Home)/.test(event.key)) {
+    // The browser scrolls the panel.
   } else if (KEYS.has(event.key) && !(event.ctrlKey || event.metaKey || event.altKey)) {
     event.preventDefault();
     KEYS.get(event.key)();

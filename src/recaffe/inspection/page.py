@@ -6,7 +6,7 @@ import base64
 import copy
 import hashlib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from importlib import resources
 from string import Template
@@ -16,15 +16,20 @@ from rich.cells import cell_len
 
 from recaffe.backends.base import Timing
 from recaffe.formats.caffe.prototxt import to_text
+from recaffe.inspection.entry import Entry
 from recaffe.inspection.filters import filters_picture
 from recaffe.inspection.fusion import fused_groups, whole_layers
 from recaffe.inspection.layout import Point, lay_out
-from recaffe.inspection.survey import Entry, Survey
+from recaffe.inspection.survey import Survey
 from recaffe.inspection.wording import bytes_text, count_text, printable, shape_text, totals
+from recaffe.net.plans.credit import without_leftovers
 
-# In pixels. The script cuts short any text that outgrows its box.
-_ROW, _CHARACTER, _MARGINS, _NARROWEST, _WIDEST = 22, 7, 34, 150, 330
-_MOST_ROWS, _TIME_LENGTH = 8, 13
+# In pixels. The script squeezes, and at last cuts short, any text that outgrows its box.
+_ROW, _MARGINS, _TIME_WIDTH, _NARROWEST, _WIDEST = 22, 40, 80, 150, 760
+# Those of characters in a wide font, and how much more they take in bold.
+_WIDTHS = dict.fromkeys("fijlrt!,./:;| ", 4.5) | dict.fromkeys("mwMW@%", 11.5)
+_LOWER, _UPPER, _BOLD = 7.2, 8.4, 1.14
+_MOST_ROWS = 8
 
 _FAMILIES = {
     "convolution": "Convolution Deconvolution DepthwiseConvolution ConvolutionDepthwise",
@@ -39,6 +44,7 @@ _FAMILY_OF = {kind: family for family, kinds in _FAMILIES.items() for kind in ki
 
 def render(survey: Survey, timings: Sequence[Timing] = (), device: str = "") -> str:
     """`timings` are the launches of one forward on `device`."""
+    timings = without_leftovers(timings)
     launched = [{origin.layer for origin in timing.origins} for timing in timings]
     groups = whole_layers(survey, launched or fused_groups(survey))
     cards = _cards(survey.entries, groups)
@@ -46,13 +52,14 @@ def render(survey: Survey, timings: Sequence[Timing] = (), device: str = "") -> 
     pairs = ((source[0], entry) for entry in survey.entries for source in entry.sources if source)
     links = [(card_of[a], card_of[b]) for a, b in pairs if card_of[a] != card_of[b]]
     arrows = list(dict.fromkeys(links))
-    layers = [_layer(survey, entry, groups, timings) for entry in survey.entries]
+    launches = _by_layer(survey, timings)
+    layers = [_layer(survey, entry, groups, launches[entry.key]) for entry in survey.entries]
     sizes = [_size([layers[entry.index] for entry in card]) for card in cards]
     layout = lay_out(sizes, arrows)
 
     facts = {"Phase": "TRAIN" if survey.training else "TEST", **totals(survey)}
     if timings:
-        facts["Kernels"] = f"{1000 * sum(timing.seconds for timing in timings):.3g} ms on {device}"
+        facts["Time"] = f"{1000 * sum(timing.seconds for timing in timings):.3g} ms on {device}"
     data = {
         "name": printable(survey.name),
         "facts": facts,
@@ -71,6 +78,7 @@ def render(survey: Survey, timings: Sequence[Timing] = (), device: str = "") -> 
         ],
         "size": layout.size,
         "row": _ROW,
+        "channels": "RGB" if survey.file.images.rgb else "BGR",
     }
     script = _asset("page.js")
     return Template(_asset("page.html")).substitute(
@@ -80,6 +88,14 @@ def render(survey: Survey, timings: Sequence[Timing] = (), device: str = "") -> 
         # With no "<", nothing in the data can end its element.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
+
+
+def _by_layer(survey: Survey, timings: Sequence[Timing]) -> dict[str, list[Timing]]:
+    """A kernel counts for the first of its layers. Those that the net adds do not count."""
+    keys, launches = {entry.key for entry in survey.entries}, defaultdict(list)
+    for timing in timings:
+        launches[next((o.layer for o in timing.origins if o.layer in keys), "")].append(timing)
+    return launches
 
 
 def _asset(name: str) -> str:
@@ -102,7 +118,7 @@ def _cards(entries: Sequence[Entry], groups: Iterable[set[str]]) -> list[list[En
             if before.sources
             and uses[before] == len(before.definition.top) == 1
             and len(card_of[before]) < _MOST_ROWS
-            and (in_place or (before.name, entry.name) in partners)
+            and (in_place or (before.key, entry.key) in partners)
         )
         if (card := next(joined, None)) is None:
             cards.append(card := [])
@@ -112,15 +128,23 @@ def _cards(entries: Sequence[Entry], groups: Iterable[set[str]]) -> list[list[En
 
 
 def _size(layers: Sequence[dict[str, Any]]) -> Point:
-    rows = [f"{layer['name']} {layer['caption']}" for layer in layers]
+    rows = [
+        _width(layer["name"]) * (1 if row else _BOLD) + _width(layer["caption"])
+        for row, layer in enumerate(layers)
+    ]
     is_timed = any(layer["milliseconds"] for layer in layers)
-    longest = max(map(cell_len, [*rows, layers[-1]["result"] + " " * (_TIME_LENGTH * is_timed)]))
-    return min(max(_CHARACTER * longest + _MARGINS, _NARROWEST), _WIDEST), _ROW * (len(rows) + 1)
+    longest = max(*rows, _width(layers[-1]["result"]) + _TIME_WIDTH * is_timed)
+    return min(max(round(longest) + _MARGINS, _NARROWEST), _WIDEST), _ROW * (len(rows) + 1)
+
+
+def _width(text: str) -> float:
+    return sum(_WIDTHS.get(c, _LOWER if c.islower() else _UPPER) * cell_len(c) for c in text)
 
 
 def _layer(
-    survey: Survey, entry: Entry, groups: Sequence[set[str]], timings: Sequence[Timing]
+    survey: Survey, entry: Entry, groups: Sequence[set[str]], own: Sequence[Timing]
 ) -> dict[str, Any]:
+    """`own` are the launches that count for it."""
     definition, wired = copy.deepcopy(entry.definition), entry.wired
     tops = [shape_text(shape) for shape in entry.shapes] or ["?"] * len(definition.top)
     bottoms = [
@@ -139,11 +163,9 @@ def _layer(
         facts["Multiply-adds"] = count_text(entry.multiply_adds)
     if entry.blob_bytes:
         facts["Memory"] = bytes_text(entry.blob_bytes)
-    # A kernel's time counts for the first of its layers.
-    own = [timing for timing in timings if timing.origins and timing.origins[0].layer == entry.name]
     if own:
         facts["Kernels"] = ", ".join(dict.fromkeys(timing.kernel for timing in own))
-    fused = set().union(*(names for names in groups if entry.name in names)) - {entry.name}
+    fused = set().union(*(names for names in groups if entry.key in names)) - {entry.key}
     layer = {
         "name": printable(entry.name),
         "type": printable(definition.type),
@@ -156,9 +178,10 @@ def _layer(
         ],
         "result": ", ".join(tops),
         "facts": facts,
-        "fusedWith": [other.index for other in survey.entries if other.name in fused],
+        "fusedWith": [other.index for other in survey.entries if other.key in fused],
         "milliseconds": 1000 * sum(timing.seconds for timing in own),
-        "filters": filters_picture(entry) if survey.weights else None,
+        "filters": filters_picture(entry, is_rgb=bool(survey.file.images.rgb)),
+        "blockedBy": entry.blocked_by and entry.blocked_by.index,
     }
     for shown_elsewhere in ("name", "type", "bottom", "top", "blobs"):
         definition.ClearField(shown_elsewhere)

@@ -6,22 +6,23 @@ Unlike building a net, this goes on past a layer that fails, and skips only what
 from __future__ import annotations
 
 import copy
+import difflib
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from recaffe import backends
-from recaffe.errors import FileError, RecaffeError
+from recaffe.errors import DefinitionError, FileError, RecaffeError, ShapeError
 from recaffe.formats.caffe.schema import Message, pb
+from recaffe.formats.caffe.weights import StoredLayer
 from recaffe.formats.files import PathLike
 from recaffe.formats.readers import read_model
-from recaffe.graph.cost import flops
-from recaffe.graph.ops import Shape
-from recaffe.graph.tensor import Node
 from recaffe.inspection.diagnostics import Diagnostics
+from recaffe.inspection.entry import Entry
+from recaffe.inspection.joins import advice_for_join
 from recaffe.layers.base import BlobLayer, Context
 from recaffe.layers.providers import class_of
 from recaffe.net.blobs.synced_memory import SyncedMemory
@@ -32,33 +33,9 @@ from recaffe.net.wiring.trace import Trace
 from recaffe.net.wiring.wired_layer import WiredLayer, errors_at
 from recaffe.runtime.inputs import Shapes, as_input, likely_shapes, resize_inputs
 
+__all__ = ["Entry", "Survey", "tell_apart"]
 
-@dataclass(eq=False)
-class Entry:
-    """One layer, as the user wrote it."""
-
-    index: int
-    definition: Message
-    # For each bottom, the layer and the top that it comes from.
-    sources: list[tuple[Entry, int] | None]
-    # The rest is known only if the layer could be set up.
-    wired: WiredLayer | None = None
-    shapes: list[Shape] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
-    # What it adds to the net: shared weights and work in place count once.
-    parameters: int = 0
-    blob_bytes: int = 0
-
-    @property
-    def name(self) -> str:
-        return str(self.definition.name)
-
-    @property
-    def multiply_adds(self) -> int:
-        return sum(
-            flops(node.op, [x.shape for x in node.inputs], node.outputs[0].shape) // 2
-            for node in self.nodes
-        )
+_MOST_NAMES = 8
 
 
 class Survey:
@@ -101,6 +78,8 @@ class Survey:
         if stored is not None:
             with self.problems.gathering():
                 load_layers(self.layers, stored, str(weights or model))
+                self._note_trained(stored)
+        tell_apart(self.layers)
 
     @property
     def is_complete(self) -> bool:
@@ -114,28 +93,64 @@ class Survey:
         """Leaves `self.definition` with the stand-ins that were needed."""
         copies = copy.deepcopy(layers)
         places = {id(layer): index for index, layer in enumerate(copies)}
-        unknown: set[str] = set()
         for layer in insert_splits(copies):
-            index, count = places.get(id(layer)), len(self.layers)
             if not layer.HasField("phase"):
                 layer.phase = self.definition.state.phase
+            if (index := places.get(id(layer))) is None:
+                if layer.bottom[0] in self._builder.blobs:
+                    with self.problems.gathering():
+                        self._builder.add_all([layer])
+                continue
+            entry, count = self.entries[index], len(self.layers)
+            place = f"{self.origin}: layer {layer.name!r} ({layer.type})"
+            failed = (source[0] for source in entry.sources if source and not source[0].wired)
+            if source := next(failed, None):
+                entry.blocked_by = source.blocked_by or source
             with self.problems.gathering(index):
-                if not unknown.isdisjoint(layer.bottom):
-                    with errors_at(f"{self.origin}: layer {layer.name!r} ({layer.type})"):
+                with errors_at(place):
+                    self._check_bottoms(entry)
+                    if entry.blocked_by:
                         class_of(layer, Path(self.origin).parent)
-                elif stand_in := self._add(layer, index):
-                    layers[places[id(layer)]].CopyFrom(stand_in)
-            if len(self.layers) == count:
-                unknown.update(layer.top)
-            elif index is not None:
-                self.entries[index].wired = self.layers[-1]
-                self.entries[index].shapes = [top.shape for top in self.layers[-1].tops]
+                if not entry.blocked_by and (stand_in := self._add(layer, index)):
+                    layers[index].CopyFrom(stand_in)
+            if len(self.layers) > count:
+                entry.wired = self.layers[-1]
+                entry.shapes = [top.shape for top in entry.wired.tops]
+        if unchecked := [repr(entry.name) for entry in self.entries if entry.blocked_by]:
+            names = ", ".join(unchecked[:_MOST_NAMES]) + " and more" * (
+                len(unchecked) > _MOST_NAMES
+            )
+            self.problems.warn(
+                f"{self.origin}: {len(unchecked)} layer(s) depend on one that could not be set up, "
+                f"so their shapes and settings went unchecked: {names}"
+            )
 
-    def _add(self, layer: Message, index: int | None) -> Message | None:
+    def _check_bottoms(self, entry: Entry) -> None:
+        """The builder would suggest only from the layers that it could set up."""
+        for name, source in zip(entry.definition.bottom, entry.sources, strict=True):
+            if source is None:
+                tops = [top for each in self.entries[: entry.index] for top in each.definition.top]
+                nearest = difflib.get_close_matches(name, tops, 1)
+                advice = f"did you mean {nearest[0]!r}?" if nearest else "check the layers' order"
+                raise DefinitionError(
+                    f"no earlier layer of this phase has a top {name!r}; {advice}"
+                )
+
+    def _note_trained(self, stored: Sequence[StoredLayer]) -> None:
+        """Layers of one name take the file's in order."""
+        left = Counter(layer.name for layer in stored if layer.blobs)
+        for entry in self.entries:
+            if entry.wired and entry.wired.weights:
+                entry.is_trained = left[entry.name] > 0
+                left[entry.name] -= 1
+
+    def _add(self, layer: Message, index: int) -> Message | None:
         """Returns what stands in for the layer, if it is a source that fails."""
         try:
             self._builder.add_all([layer])
         except RecaffeError as error:
+            if isinstance(error, ShapeError) and (advice := advice_for_join(self.entries[index])):
+                raise ShapeError(f"{error}{advice}") from None
             if layer.bottom or not layer.top or layer.type == "Input":
                 raise
             # The data may well be on another machine.
@@ -173,6 +188,15 @@ class Survey:
                     trace.data[blob] = trace.graph.input(source[0].shapes[source[1]])
                 trace.forward(wired)
                 entry.nodes = trace.graph.nodes
+
+
+def tell_apart(layers: Sequence[WiredLayer]) -> None:
+    """Number the layers that repeat a name, so that each is credited with its own kernels."""
+    seen: Counter[str] = Counter()
+    for wired in layers:
+        seen[wired.name] += 1
+        if (count := seen[wired.name]) > 1:
+            wired.layer.name = f"{wired.name}\0{count}"
 
 
 def _is_loss(layer: Message) -> bool:

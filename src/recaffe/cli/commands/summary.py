@@ -13,8 +13,8 @@ from rich.cells import cell_len
 
 from recaffe.cli.flags import Parser
 from recaffe.cli.shared import model_files
+from recaffe.inspection.entry import Entry
 from recaffe.inspection.mistakes import check_solver
-from recaffe.inspection.survey import Entry
 from recaffe.inspection.wording import bytes_text, count_text, printable, shape_text, totals
 
 QUIET = True

@@ -16,7 +16,7 @@ from recaffe.cli.flags import Parser, at_least
 from recaffe.cli.shared import devices, model_files
 from recaffe.errors import DefinitionError, UsageError
 from recaffe.formats.atomic import atomic_file, protect_inputs
-from recaffe.inspection.survey import Survey
+from recaffe.inspection.survey import Survey, tell_apart
 from recaffe.inspection.timing import measure
 from recaffe.runtime.nets import open_net
 
@@ -60,4 +60,5 @@ def run(flags: argparse.Namespace) -> None:
 def _timed(survey: Survey, flags: argparse.Namespace) -> tuple[list[Timing], str]:
     file, device = survey.file.with_definition(survey.definition), devices.one_device(flags)
     net = open_net(file, flags.weights, None, device=device, options=devices.options(flags))
+    tell_apart(net.layers)
     return measure(net, net.forward, flags.iterations)[1], net.backend.name
