@@ -63,10 +63,16 @@ from recaffe.dnn.models import (
 )
 from recaffe.dnn.net import Net
 from recaffe.dnn.opencv import install, native
-from recaffe.dnn.readers import readNet, readNetFromCaffe, readNetFromDarknet, shrinkCaffeModel
+from recaffe.dnn.readers import (
+    readNet,
+    readNetFromCaffe,
+    readNetFromDarknet,
+    readNetFromONNX,
+    shrinkCaffeModel,
+)
 from recaffe.dnn.suppression import NMSBoxes, NMSBoxesBatched, NMSBoxesRotated, softNMSBoxes
 from recaffe.dnn.targets import getAvailableTargets
-from recaffe.dnn.text import TextRecognitionModel
+from recaffe.dnn.text import TextDetectionModel_DB, TextDetectionModel_EAST, TextRecognitionModel
 
 __all__ = [
     "DNN_BACKEND_CANN",
@@ -114,6 +120,8 @@ __all__ = [
     "SegmentationModel",
     "SoftNMSMethod_SOFTNMS_GAUSSIAN",
     "SoftNMSMethod_SOFTNMS_LINEAR",
+    "TextDetectionModel_DB",
+    "TextDetectionModel_EAST",
     "TextRecognitionModel",
     "blobFromImage",
     "blobFromImageWithParams",
@@ -125,6 +133,7 @@ __all__ = [
     "readNet",
     "readNetFromCaffe",
     "readNetFromDarknet",
+    "readNetFromONNX",
     "registerLayer",
     "shrinkCaffeModel",
     "softNMSBoxes",

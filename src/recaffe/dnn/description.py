@@ -34,14 +34,17 @@ class Description:
     """Layers are numbered from 1. Number 0 stands for the inputs."""
 
     def __init__(self, imported: Imported | None = None) -> None:
-        self._imported = imported or Imported(ModelFile("the net", pb.NetParameter()), Weights())
-        self._origin, self._declared = self._imported.file.origin, self._imported.inputs()
-        first = Layer("_input", "", tops=list(self._declared), slots=())
-        self._layers = [first, *self._imported.layers]
-        self._ids = {layer.name: number for number, layer in enumerate(self._layers)}
-        self._outputs = tuple(layer.name for layer in self._imported.outputs())
+        imported = imported or Imported(ModelFile("the net", pb.NetParameter()), Weights())
+        self._origin, self._declared = imported.file.origin, imported.inputs()
         # What `setInputsNames` calls the inputs, and what the definition does.
         self._inputs = {name: name for name in self._declared}
+        self._describe(imported)
+
+    def _describe(self, imported: Imported) -> None:
+        self._imported = imported
+        self._layers = [Layer("_input", "", tops=list(self._inputs), slots=()), *imported.layers]
+        self._ids = {layer.name: number for number, layer in enumerate(self._layers)}
+        self._outputs = tuple(layer.name for layer in imported.outputs())
 
     @property
     def input_size(self) -> Shape:
@@ -149,6 +152,8 @@ class Description:
                     f"{self._origin}: input {name!r} has no shape; call setInput on it"
                 )
             shapes[name] = shape
+        if (suited := self._imported.for_shapes(shapes)) is not self._imported:
+            self._describe(suited)
         file = with_shapes(self._imported.file, shapes)
         return open_net(file, device=device, options=options, own_types=self._imported.own_types())
 
@@ -173,5 +178,6 @@ class Description:
         ]
         if len(given) not in (1, 2):
             raise UsageError("give the inputs' shapes, after a layer's number for that layer alone")
-        pairs = list(zip(self._layers, self._shapes(given[-1]), strict=True))
+        shapes = self._shapes(given[-1])
+        pairs = list(zip(self._layers, shapes, strict=True))
         return [pair for pair in pairs if len(given) == 1 or pair[0] is self.getLayer(given[0])]

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import time
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +43,6 @@ class Net(Description):
     """
 
     def __init__(self, imported: Imported | None = None) -> None:
-        super().__init__(imported)
         # A script may change this net's weights and its device, so the context is not shared.
         self._context: ExecutionContext | None = None
         self._device: str | None = None
@@ -52,6 +51,13 @@ class Net(Description):
         self._given: dict[str, Array | None] = {}
         self._last: _Forward | None = None
         self._shares: tuple[Hashable, NDArray[np.float64]] | None = None
+        # For an ONNX model, what makes OpenCV's own net of it.
+        self.in_opencv: Callable[[], Any] | None = None
+        super().__init__(imported)
+
+    def _describe(self, imported: Imported) -> None:
+        self._start_afresh()
+        super()._describe(imported)
         # Weak, so that dropping the net frees its memory at once.
         start_afresh = weakref.WeakMethod(self._start_afresh)
         for layer in self._layers:
@@ -91,6 +97,8 @@ class Net(Description):
             offsets = np.array(means[: values.shape[1]], np.float32)[:, None, None]
         if offsets is not None or scalefactor != 1:
             values = normalize(values, offsets, np.float32(scalefactor))
+        if not self._imported.suits({name: values.shape}):
+            self._start_afresh()
         if self._context:
             self._context.send({name: values})
         self._given[name] = None if self._context else values.copy()
@@ -142,7 +150,8 @@ class Net(Description):
             raise UsageError(f"{self._origin}: read a net and call setInput before forward")
         if not len(names):
             raise UsageError("forward needs the name of at least one layer")
-        layers, context = [self.getLayer(name) for name in names], self._context or self._start()
+        context = self._context or self._start()
+        layers = [self.getLayer(name) for name in names]
         tops = [layer.tops[:1] if first_only else layer.tops for layer in layers]
         blobs, started = tuple(name for own in tops for name in own), time.perf_counter_ns()
         values = context.compute(blobs)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from recaffe.backends.base import Timing
 from recaffe.dnn.layer import Layer
 from recaffe.net.net import Net
+from recaffe.net.plans.credit import without_leftovers
 
 _PASSES = 3
 
@@ -33,7 +34,7 @@ def shares_of(net: Net, layers: Sequence[Layer], timings: Sequence[Timing]) -> N
     for wired in reversed(net.layers):
         owners[wired.name] = owner = listed.get(wired.name, owner)
     seconds = np.zeros(len(layers))
-    for timing in timings:
+    for timing in without_leftovers(timings):
         if timing.origins:
             seconds[owners[timing.origins[0].layer]] += timing.seconds
     return seconds / float(seconds.sum() or 1)

@@ -1,4 +1,4 @@
-"""Reading text from a net trained with CTC."""
+"""Finding text, and reading it from a net trained with CTC."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from recaffe.dnn.models import Model
-from recaffe.dnn.opencv import catchable_methods
+from recaffe.dnn.opencv import catchable, catchable_methods, native
 from recaffe.dnn.weights import Array
 from recaffe.errors import UsageError
 from recaffe.vision.boxes import ranked
@@ -70,6 +70,28 @@ class TextRecognitionModel(Model):
         else:
             letters = list(_beam_search(steps, self._beam_size, self._letters_tried))
         return "".join(self._vocabulary[letter - 1] for letter in letters)
+
+
+class _TextDetectionModel:
+    """Makes OpenCV's class of the same name, which can run only a net of OpenCV's own."""
+
+    @catchable
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        def theirs(given: Any) -> Any:
+            return given.in_opencv() if getattr(given, "in_opencv", None) else given
+
+        if native() is None:
+            raise UsageError(f"{cls.__name__} needs OpenCV")
+        keywords = {name: theirs(value) for name, value in kwargs.items()}
+        return getattr(native(), cls.__name__)(*map(theirs, args), **keywords)
+
+
+class TextDetectionModel_DB(_TextDetectionModel):
+    """OpenCV's. An ONNX model that recaffe has read is read again by OpenCV."""
+
+
+class TextDetectionModel_EAST(_TextDetectionModel):
+    """OpenCV's. An ONNX model that recaffe has read is read again by OpenCV."""
 
 
 def _beam_search(steps: Array, width: int, letters_tried: int) -> tuple[int, ...]:

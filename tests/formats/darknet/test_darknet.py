@@ -175,6 +175,12 @@ def test_the_original_darknet_stores_no_biases_for_batchnorm(tmp_path):
     assert_close(model(np.full((1, 3, 1, 1), 2.0)).ravel(), np.full(3, 3.0))
 
 
+def test_relu6_is_clipped_as_on_darknets_gpu(tmp_path):
+    cfg = write_cfg(tmp_path / "model.cfg", "activation activation=relu6", 1, 1)
+    model = recaffe.load(cfg, device="reference")
+    assert model(np.reshape([-1.0, 2, 7], (1, 3, 1, 1))).ravel().tolist() == [0, 2, 6]
+
+
 def test_every_way_to_make_a_net_takes_darknets_files(tmp_path, capsys):
     cfg = write_cfg(tmp_path / "model.cfg", MODELS["uneven shortcuts"], 8, 8)
     weights, saved = random_weights(cfg, tmp_path / "model.weights"), tmp_path / "m.caffemodel"

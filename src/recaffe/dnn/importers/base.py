@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -44,6 +45,41 @@ class Imported:
         heads = {each.bottoms[0] for each in ends if each.region}
         return [each for each in ends if each.region or heads.isdisjoint(each.tops)]
 
+    def suits(self, shapes: Mapping[str, Shape]) -> bool:
+        """Whether the layers can take inputs of these shapes, as all but some of ONNX's can."""
+        return all(
+            shapes[name][axis : axis + 1] == (size,)
+            for name, sizes in self.file.fixed_sizes.items()
+            if name in shapes
+            for axis, size in sizes.items()
+        )
+
+    def for_shapes(self, shapes: Mapping[str, Shape]) -> Imported:
+        """This, or another that suits them."""
+        return self
+
     def own_types(self) -> Mapping[str, LayerFactory]:
         """What makes the engine's layers, for the types that may not be Caffe's."""
         return {}
+
+
+class Names:
+    """OpenCV numbers the layers that repeat a name, and a layer's result outlives the next one."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+        self._latest: dict[str, str] = {}
+
+    def layer(self, name: str) -> str:
+        self._seen[name] += 1
+        return name if self._seen[name] == 1 else self.layer(f"{name}_{self._seen[name] - 1}")
+
+    def blob(self, name: str) -> str:
+        """The blob that holds the latest value of this name."""
+        return self._latest.get(name, name)
+
+    def undo_in_place(self, layer: Message) -> None:
+        rewritten = set(layer.bottom).intersection(layer.top)
+        layer.bottom[:] = map(self.blob, list(layer.bottom))
+        self._latest.update({name: f"{name} after {layer.name}" for name in rewritten})
+        layer.top[:] = [self._latest[name] if name in rewritten else name for name in layer.top]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import Message as AnyMessage
 
-from recaffe.dnn.importers.base import Imported
+from recaffe.dnn.importers.base import Imported, Names
 from recaffe.dnn.importers.dialect import ENGINE_TYPES, follow_opencv, opencv_class, set_defaults
 from recaffe.dnn.layers.base import OpenCvLayer
 from recaffe.dnn.layers.registered import CLASSES, Registered
@@ -99,7 +99,7 @@ def import_caffe(path: PathLike, weights_path: PathLike | None) -> Imported:
     stored: dict[str, list[StoredLayer]] = defaultdict(list)
     for source in file.read_weights(weights_path) if weights_path else ():
         stored[source.name] += [source] * bool(source.blobs)
-    names = _Names()
+    names = Names()
     for index, layer in enumerate(definition.layer, -len(definition.layer)):
         if select_layers([layer], definition.state):
             inline = StoredLayer("", "", [StoredBlob(blob_to_array(b)) for b in layer.blobs])
@@ -110,25 +110,7 @@ def import_caffe(path: PathLike, weights_path: PathLike | None) -> Imported:
     return net
 
 
-class _Names:
-    """OpenCV numbers the layers that repeat a name, and a layer's result outlives the next one."""
-
-    def __init__(self) -> None:
-        self._seen: Counter[str] = Counter()
-        self._latest: dict[str, str] = {}
-
-    def layer(self, name: str) -> str:
-        self._seen[name] += 1
-        return name if self._seen[name] == 1 else self.layer(f"{name}_{self._seen[name] - 1}")
-
-    def undo_in_place(self, layer: Message) -> None:
-        rewritten = set(layer.bottom).intersection(layer.top)
-        layer.bottom[:] = [self._latest.get(name, name) for name in layer.bottom]
-        self._latest.update({name: f"{name} after {layer.name}" for name in rewritten})
-        layer.top[:] = [self._latest[name] if name in rewritten else name for name in layer.top]
-
-
-def _add(net: CaffeImport, layer: Message, stored: StoredLayer, names: _Names) -> str:
+def _add(net: CaffeImport, layer: Message, stored: StoredLayer, names: Names) -> str:
     """Add the one or two layers that OpenCV makes of it. Returns the name of the last."""
     written_tops, kind = list(layer.top), layer.type
     layer.name = names.layer(layer.name)
