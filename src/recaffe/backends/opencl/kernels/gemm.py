@@ -18,6 +18,7 @@ from recaffe.graph.views import Order, View, merge_axes
 # The terms in a word of 32 bits.
 _PER_WORD: dict[Engine, int] = {"float": 1, "half": 2, "tensor": 2, "dot": 4, "byte tensor": 4}
 _LONGEST_LOAD_BYTES = 16
+_SHALLOW = 4
 
 
 class Tile(NamedTuple):
@@ -114,10 +115,11 @@ class Multiplier(NamedTuple):
         widths = (8, 4) if has_tensor_cores and output.item_size < 4 else (4,)
         width = next((n for n in widths if is_contiguous(output, output.shape, axes.inner, n)), 1)
         counters = {"GROUP_Y": split, "batch": axes.batch, "row": axes.outer, "column": axes.inner}
-        step, loaded_columns = (
-            tile.step(self.engine),
-            tile.own_columns if tile.is_sub_group else tile.columns,
-        )
+        loaded_columns = tile.own_columns if tile.is_sub_group else tile.columns
+        if tile.is_sub_group and (b.bounds or max(_run(b, part, 4) for part in b.axes[1:]) == 1):
+            # The addresses or the masks of a deeper step would not fit in registers.
+            tile = tile._replace(depth=_SHALLOW)
+        step = tile.step(self.engine)
         add = f"add_dot_{a.view.dtype}(s, a, b)" if is_integer else "s + as_float(a) * as_float(b)"
         at_once = "1" if tile.is_sub_group else "(HELD == 1 ? 4 : HELD == 2 ? 2 : 1)"
         macros = {

@@ -9,13 +9,13 @@
 #define ROW(i) (top + (i))
 #define COLUMN(j) (left + THREAD * OWN_COLUMNS + (j))
 
-// The number of the piece that has word w of row or column i, and that word of this thread's n-th.
-#define DOWN_TO(X, w) ((w) * PER_WORD / PIECE_STEP(X))
-#define ACROSS_TO(X, i) ((i) / PIECE_SIDE(X))
+// Word w of row or column i is at PLACE in piece number HOLDER of all X's loaders.
+#define PIECE_WORDS(X) (X##_ALONG_K ? X##_RUN / PER_WORD : X##_RUN)
+#define PLACE(X, i, w) ((X##_ALONG_K ? w : i) % PIECE_WORDS(X))
+#define DOWN_TO(X, w) (w * PER_WORD / PIECE_STEP(X))
+#define ACROSS_TO(X, i) (i / PIECE_SIDE(X))
 #define HOLDER(X, i, w) (X##_K_FASTEST \
     ? ACROSS_TO(X, i) * DOWN(X) + DOWN_TO(X, w) : DOWN_TO(X, w) * ACROSS(X) + ACROSS_TO(X, i))
-#define WORD(X, n, i, w) (X##_ALONG_K \
-    ? WORD_ALONG(X, n, w % (PIECE_STEP(X) / PER_WORD)) : WORD_ACROSS(X, n, i % X##_RUN))
 
 // Where each thread loads every term of a step, each works out the place of one, for all.
 #define SHARES_PLACES(X) (X##_LOADERS == 1 && X##_SHARES > 1 && STEP <= GROUP_SIZE)
@@ -39,16 +39,21 @@
     } \
 }
 
+#define WORDS(X) \
+    uint X##_words[PIECES(X)][PIECE_WORDS(X)]; \
+    EACH(n, PIECES(X)) EACH(e, PIECE_WORDS(X)) \
+        X##_words[n][e] = X##_ALONG_K ? WORD_ALONG(X, n, e) : WORD_ACROSS(X, n, e);
+
 PREPARE(A, top)
 PREPARE(B, COLUMN(0))
 for (index_t step = begin; step < end; step += STEP) {
     FETCH(A)
     FETCH(B)
-    uint b[DEPTH][OWN_COLUMNS];
-    EACH(w, DEPTH) EACH(j, OWN_COLUMNS) b[w][j] = WORD(B, HOLDER(B, j, w), j, w);
+    WORDS(A)
+    WORDS(B)
     EACH(i, OWN_ROWS) EACH(w, DEPTH) {
         const uint n = HOLDER(A, i, w) / GROUP_SIZE, lane = HOLDER(A, i, w) % GROUP_SIZE;
-        const uint a = sub_group_broadcast(WORD(A, n, i, w), lane);
-        EACH(j, OWN_COLUMNS) MULTIPLY_ADD(sums[i][j], a, b[w][j]);
+        const uint a = sub_group_broadcast(A_words[n][PLACE(A, i, w)], lane);
+        EACH(j, OWN_COLUMNS) MULTIPLY_ADD(sums[i][j], a, B_words[HOLDER(B, j, w)][PLACE(B, j, w)]);
     }
 }
