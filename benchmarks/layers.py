@@ -129,6 +129,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                     if found := list(complaints(*times, against_caffe=flags.device == "cpu")):
                         raise EngineError("; ".join(found))
     print(table.with_summary().markdown())
+    print(f"{len(bench.failures)} row(s) failed.")
     return 1 if bench.failures else 0
 
 

@@ -19,10 +19,18 @@ caffe: Any = importlib.import_module("caffe")
 MOST_SECONDS = 12
 
 
-def _fill(array: Any, random: Any, classes: int = 0) -> None:
+def _noise(shape: Any, random: Any, classes: int = 0) -> Any:
     """A short random pattern, repeated: drawing millions of values would take longest of all."""
     pattern = random.randint(classes, size=65521) if classes else random.uniform(0.1, 1, 65521)
-    array[...] = np.resize(pattern.astype(np.float32), array.shape)
+    return np.resize(pattern.astype(np.float32), tuple(shape))
+
+
+def _put(blob: Any, part: str, values: Any) -> None:
+    """As an earlier layer would. recaffe copies in, on every pass, what a script has viewed."""
+    if hasattr(blob, "data_memory"):
+        getattr(blob, f"{part}_memory").assign(values)
+    else:
+        getattr(blob, part)[...] = values
 
 
 @functools.lru_cache(maxsize=1)
@@ -33,10 +41,9 @@ def _filled_net(definition: str, classes: tuple[int, ...]) -> Any:
         net = caffe.Net(str(path), caffe.TRAIN)
     random = np.random.RandomState(0)
     for name, count in zip(net.inputs, classes):  # noqa: B905
-        _fill(net.blobs[name].data, random, count)
+        _put(net.blobs[name], "data", _noise(net.blobs[name].shape, random, count))
     for weight in net.layers[-1].blobs:
-        _fill(weight.data, random)
-        weight.data[...] = (weight.data - 0.55) / 8
+        _put(weight, "data", (_noise(weight.shape, random) - 0.55) / 8)
     return net
 
 
@@ -54,7 +61,7 @@ def passes(definition: str = "", classes: tuple[int, ...] = (), backward: bool =
     last, is_first = len(net.layers) - 1, True
     if backward:
         for name in net.outputs:
-            _fill(net.blobs[name].diff, np.random.RandomState(1))
+            _put(net.blobs[name], "diff", _noise(net.blobs[name].shape, np.random.RandomState(1)))
 
     def step() -> Any:
         nonlocal is_first
@@ -71,6 +78,6 @@ def passes(definition: str = "", classes: tuple[int, ...] = (), backward: bool =
             signal.alarm(0)
         if backward:
             return [*net.layers[-1].blobs, *net.blobs.values()][0].diff.copy()
-        return net.blobs[min(net.outputs or net.inputs)].data.copy()
+        return net.blobs[min(net.outputs)].data.copy() if net.outputs else 1
 
     return step

@@ -2,24 +2,37 @@
 
 Both go an axis at a time. An axis is cut into rows one stride long, so that a window's taps are a
 few whole rows. Where there are fewer windows than that, each window is a part instead.
+Windows that skip most pixels are gathered and scattered.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
+
+import numpy as np
 
 from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape, Window
-from recaffe.graph.tensor import Tensor, replaced
+from recaffe.graph.tensor import Graph, Tensor, replaced
 
 # Up to this many parts, the same graph serves every input size.
 _FEW_PARTS = 8
 
 
+def is_sparse(window: Window) -> bool:
+    """Whether it sees less than an eighth of the pixels."""
+    return math.prod(window.stride) > 8 * math.prod(window.kernel)
+
+
 def unfold(x: Tensor, window: Window, size: Shape) -> Tensor:
     """(N, C, *in) to (N, C, *kernel, *size), with zeros outside x."""
     seen, rank = x, len(size)
+    if is_sparse(window):
+        places, is_inside = _places(x.graph, window, size, x.shape[2:])
+        table = x.reshape((*x.shape[:2], *(1,) * rank, *x.shape[2:]))
+        return fn.where(is_inside, fn.gather(table, places), 0)
     for axis, settings in enumerate(zip(size, *window, strict=True)):
         seen = _unfold_axis(seen, 2 + 2 * axis, *settings)
     seen = seen.permute((0, 1, *range(3, 2 + 2 * rank, 2), *range(2, 2 + 2 * rank, 2)))
@@ -28,11 +41,30 @@ def unfold(x: Tensor, window: Window, size: Shape) -> Tensor:
 
 def fold(patches: Tensor, window: Window, spatial: Shape) -> Tensor:
     """The transpose of `unfold`: each pixel gets the sum of the taps that see it."""
-    rank = len(spatial)
+    rank, planes = len(spatial), patches.shape[:2]
+    if is_sparse(window):
+        places, is_inside = _places(patches.graph, window, patches.shape[-rank:], spatial)
+        table = (*planes, *(1,) * rank, *spatial)
+        return fn.scatter_add(fn.where(is_inside, patches, 0), places, table).reshape(
+            (*planes, *spatial)
+        )
     x = patches.permute((0, 1, *(a for tap in range(2, 2 + rank) for a in (tap + rank, tap))))
     for axis, (n, _, stride, pad, dilation) in enumerate(zip(spatial, *window, strict=True)):
         x = _part(_fold_axis(x, 2 + axis, stride, dilation), 2 + axis, pad, n)
     return x
+
+
+def _places(
+    graph: Graph, window: Window, size: Shape, spatial: Shape
+) -> tuple[dict[int, Tensor], Tensor]:
+    """For (N, C, *kernel, *size): the pixel on each axis, and whether the image has it."""
+    rank, places, is_inside = len(size), {}, np.ones((), bool)
+    grids = np.indices((1, 1, *window.kernel, *size), sparse=True)
+    for axis, (n, _, stride, pad, dilation) in enumerate(zip(spatial, *window, strict=True)):
+        place = grids[2 + rank + axis] * stride - pad + grids[2 + axis] * dilation
+        places[2 + rank + axis] = graph.constant(place)
+        is_inside = is_inside & (place >= 0) & (place < n)
+    return places, graph.constant(is_inside)
 
 
 def _unfold_axis(

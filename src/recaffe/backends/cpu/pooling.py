@@ -1,7 +1,7 @@
 """Rewrite the pools that the window kernel, whose vectors run along channels, would do badly.
 
 Windows that overlap much are taken an axis at a time. So are those over few channels, where the
-other axes then stand in for channels.
+other axes then stand in for channels. A large maximum over a whole map is a reduction.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from recaffe.graph import functions as fn
 from recaffe.graph import ops
@@ -20,6 +22,8 @@ _MOST_FEW_CHANNELS = 4
 # How many windows may see one pixel before a second pass over the map costs less.
 _MOST_OVERLAP = 36
 _VECTOR = 16
+_LEAST_REDUCED = 256
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def split_pools(function: Function) -> Function:
@@ -44,14 +48,25 @@ def _rewritten(node: Node) -> Sequence[Tensor]:
     size = (y if is_forward else x).shape[2:]
     overlap = math.prod(map(min, size, (k / s for k, s in zip(*window[:2], strict=True))))
     is_narrow = x.shape[1] <= _MOST_FEW_CHANNELS or (x.shape[1] < _VECTOR and size[-1] == 1)
+    spatial = (x if is_forward else y).shape[2:]
     axes = [
         axis
-        for axis in range(len(size))
-        if [each[axis] for each in window[:3]] != [1, 1, 0]
-        or x.shape[2 + axis] != y.shape[2 + axis]
+        for axis, (n, count, kernel, stride, pad, _) in enumerate(
+            zip(spatial, size, *window, strict=True)
+        )
+        if (count, kernel, pad) != (n, 1, 0) or min(stride, n) > 1
     ]
     if not (x.size and y.size and axes) or {x.dtype, y.dtype} != {"float32"}:
         return ()
+    is_whole = {*size} == {1} and window.kernel == spatial and not any(window.pad)
+    is_max = isinstance(op, ops.MaxPool | ops.MaxPoolGradient)
+    if (
+        is_max
+        and is_whole
+        and max(window.dilation) == 1
+        and math.prod(window.kernel) >= _LEAST_REDUCED
+    ):
+        return _as_reduction(node, window.kernel)
     if not is_narrow and overlap <= _MOST_OVERLAP:
         return ()
     if isinstance(op, ops.MaxPoolGradient):
@@ -63,6 +78,17 @@ def _rewritten(node: Node) -> Sequence[Tensor]:
     for axis in axes if is_forward else axes[::-1]:
         x = _along(op, x, axis, y.shape[2 + axis], is_narrow)[0]
     return [x]
+
+
+def _as_reduction(node: Node, kernel: ops.Shape) -> list[Tensor]:
+    """A maximum over the whole map, which reductions take in any layout and on every core."""
+    x, count, axes = node.inputs[0], math.prod(kernel), range(2, 2 + len(kernel))
+    numbers = x.graph.constant(np.arange(count).reshape(kernel))
+    if isinstance(node.op, ops.MaxPoolGradient):
+        return [fn.where(fn.equal(numbers, node.inputs[1]), x, 0)]
+    largest = fn.where(x > _LOWEST, x, _LOWEST).max(axes)
+    first = -fn.where(fn.equal(x, largest), -numbers, -count).max(axes)
+    return [largest, fn.where(largest > _LOWEST, first, count)]
 
 
 def _along(op: ops.Op, x: Tensor, axis: int, count: int, is_narrow: bool) -> list[Tensor]:

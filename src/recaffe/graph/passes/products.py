@@ -8,13 +8,13 @@ from recaffe.graph import functions as fn
 from recaffe.graph import ops
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.passes.prune import prune, rewrite
-from recaffe.graph.patches import fold, unfold
+from recaffe.graph.patches import fold, is_sparse, unfold
 from recaffe.graph.tensor import Function, Node, Tensor
 
 _CONVOLUTIONS = (ops.Convolution, ops.ConvolutionDataGradient, ops.ConvolutionWeightGradient)
 # A data gradient is a convolution for each phase of the stride.
 _MOST_PHASES = 63
-# A window kernel may read, or multiply, this many times what it needs to.
+# A window kernel may multiply this many times what it needs to.
 _MOST_WASTE = 8
 
 
@@ -30,8 +30,7 @@ def _suits_a_product(node: Node) -> bool:
         return False
     taps, phases = math.prod(op.window.kernel), math.prod(op.window.stride)
     if not isinstance(op, ops.ConvolutionDataGradient):
-        # Most pixels are never seen.
-        return op.groups == 1 and phases > _MOST_WASTE * taps
+        return op.groups == 1 and is_sparse(op.window)
     y, x = node.inputs[0].shape, node.outputs[0].shape
     if op.groups > 1:
         return phases > _MOST_PHASES and not op.groups == x[1] == y[1]
