@@ -63,11 +63,15 @@ def write_together(files: Iterable[tuple[PathLike, Iterable[bytes | memoryview]]
 def check_writable(path: PathLike, size: int) -> None:
     """Fail as writing `size` bytes to `path` would, as far as can be told without writing them."""
     with _staged(path) as (temporary, target):
-        with suppress(FileNotFoundError):  # A name that is too long fails otherwise.
-            if stat.S_ISDIR(target.stat().st_mode):
-                raise FileError(f"{path}: cannot write a file here: it is a folder.")
-        with open(temporary, "xb") as file:
-            file.truncate(size)
+        if os.path.isdir(target):
+            raise FileError(f"{path}: cannot write a file here: it is a folder.")
+        # Only creating a name as long as the real one shows whether Windows finds it too long.
+        probe = temporary.with_name(target.name[len(temporary.name) :] + temporary.name)
+        try:
+            with open(probe, "xb") as file:
+                file.truncate(size)
+        finally:
+            _remove(probe)
 
 
 @contextmanager
