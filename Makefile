@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 RECAFFE_ORACLE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/recaffe-ci/oracle
 
 .PHONY: caffe pytorch demo test lint benchmark opencl-spills opencl-profiles
+.PHONY: wheel test-lowest check-wheels test-arm test-windows
 
 demo: $(VENV)/.base
 	$(BIN)/recaffe demo $(ARGS)
@@ -36,6 +37,42 @@ opencl-spills: $(VENV)/.with-test
 
 opencl-profiles: $(VENV)/.with-test
 	$(BIN)/python -m tests.backends.opencl.on_profiles $(ARGS)
+
+# The tests that need only recaffe's own dependencies. Name others with TESTS=.
+TESTS ?= @tests/portable.txt
+PORTABLE = -m pytest --device cpu $(TESTS) $(ARGS)
+WHEEL = build/wheel/recaffe-*.whl
+
+wheel: $(VENV)/.base
+	rm -rf build/wheel
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir build/wheel .
+
+# Every dependency at its lower bound. Those releases have wheels for Python 3.10 and 3.11.
+test-lowest: $(VENV)/.with-test wheel
+	$(PYTHON) -m venv --clear --without-pip build/lowest
+	$(BIN)/python tools/lowest_versions.py >build/lowest/constraints.txt
+	$(BIN)/python -m pip --python build/lowest install --quiet --no-compile --only-binary :all: \
+		--disable-pip-version-check --constraint build/lowest/constraints.txt $(WHEEL) pytest
+	build/lowest/bin/python $(PORTABLE)
+
+# ARGS names extras to include.
+check-wheels: $(VENV)/.with-platforms
+	$(BIN)/python tools/check_wheels.py $(ARGS)
+
+# These two need micromamba, and Debian's qemu-user or its wine and wine64.
+test-arm test-windows: export PATH := $(abspath $(BIN)):$(PATH)
+CORES ?= cortex-a72 neoverse-v1
+
+test-arm: $(VENV)/.with-platforms wheel
+	tools/install_arm.sh build/arm $(WHEEL) pytest
+	set -e; for core in $(CORES); do \
+		build/arm/$$core -m recaffe demo; \
+		build/arm/$$core $(PORTABLE) -p tests.support.host_compiler --host-python=$(BIN)/python; \
+	done
+
+test-windows: $(VENV)/.with-platforms wheel
+	tools/install_windows.sh build/windows $(WHEEL) pytest
+	build/windows/python $(PORTABLE)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

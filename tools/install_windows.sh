@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# install_windows.sh DIR REQUIREMENT...
+# install_windows.sh DIR WHEEL REQUIREMENT...
 # Installs a Windows Python and Windows wheels in DIR. DIR/python starts it under Wine.
 # Needs wine, micromamba and uv, but neither root nor a screen.
 set -euo pipefail
@@ -19,13 +19,19 @@ export WINEPREFIX=$folder/wine WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b"
 WINEDEBUG=-all wine winecfg -v win10
 
 cat >"$folder/python" <<END
-#!/bin/sh
+#!/usr/bin/env bash
 export WINEPREFIX="$WINEPREFIX" WINEDLLOVERRIDES="$WINEDLLOVERRIDES" WINEPATH="$root/Library/bin"
 export WINEDEBUG=\${WINEDEBUG:--all} LC_ALL=C.UTF-8
-exec wine "$root/python.exe" "\$@"
+# Under Wine 8, Python cannot start if its output is a file of the host's.
+set -o pipefail
+wine "$root/python.exe" "\$@" 2>&1 | cat
 END
 chmod +x "$folder/python"
 
-uv pip install --quiet --only-binary :all: --reinstall-package recaffe \
+# Newer builds of these two need bcryptprimitives.dll, which Windows has and Wine 8 has not.
+uv pip install --quiet --only-binary :all: \
   --python-platform x86_64-pc-windows-msvc --python-version $version \
-  --target "$root/Lib/site-packages" "${@:2}"
+  --target "$root/Lib/site-packages" pip "cramjam<2.8.4" "fastcrc<0.3.1" "${@:2}"
+# Only Windows' own pip makes the commands as users get them.
+"$folder/python" -m pip install --quiet --no-index --no-deps --force-reinstall \
+  --no-warn-script-location --disable-pip-version-check "$2"

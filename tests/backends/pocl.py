@@ -6,8 +6,6 @@
 import os
 from collections import Counter
 
-from recaffe.backends.opencl import programs
-
 DEVICE = "opencl:0"
 UNOPTIMISED = "-cl-opt-disable"
 # Of these tests' cases, every n-th runs.
@@ -23,6 +21,8 @@ STRIDES = {
 
 
 def hurry():
+    from recaffe.backends.opencl import programs  # Other devices' tests need no PyOpenCL.
+
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
     programs._OPTIONS.append(UNOPTIMISED)
