@@ -70,9 +70,12 @@ test-arm: $(VENV)/.with-platforms wheel
 		build/arm/$$core $(PORTABLE) -p tests.support.host_compiler --host-python=$(BIN)/python; \
 	done
 
+# Wine 8 does not deliver Ctrl-Break, and the lmdb package cannot open its 1.0 format there.
+BEYOND_WINE = -k "not CTRL_BREAK and not lmdb1"
+
 test-windows: $(VENV)/.with-platforms wheel
 	tools/install_windows.sh build/windows $(WHEEL) pytest
-	build/windows/python $(PORTABLE)
+	build/windows/python $(PORTABLE) $(BEYOND_WINE)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -11,7 +11,9 @@ from tests.support.datasets import BACKENDS, write_values
 backends = pytest.mark.parametrize("backend", BACKENDS)
 
 
-@pytest.mark.parametrize("version", [0, 1] if int(lmdb.__version__.split(".")[0]) >= 3 else [None])
+@pytest.mark.parametrize(
+    "version", [0, 1] if int(lmdb.__version__.split(".")[0]) >= 3 else [None], ids="lmdb{}".format
+)
 @pytest.mark.parametrize("seed", range(4))
 def test_reads_what_the_lmdb_library_reads(tmp_path, seed, version):
     """Random keys, values on both sides of a page, deletions and several transactions."""
