@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
 import re
 import signal
 import sys
@@ -16,10 +17,12 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.bench import CAFFE, RECAFFE, Bench, Contender, disagreements, log
 from benchmarks.bench import missing as why_missing
+from benchmarks.data import convert
 from benchmarks.files import Files
 from benchmarks.layer_cases import Case, cases
 from benchmarks.processes import CHECKOUT, EngineError, Host, Worker, alternate
@@ -30,6 +33,7 @@ CALL_SECONDS = 100e-6
 # Ten times the work may take this many times as long, since it also outgrows a cache.
 MOST_GROWTH = 30
 PASSES = {"forward": False, "training": True}
+_THUMBNAILS = "convert_imageset of 32x32 PNGs"
 _ROUNDS, _ROUND_SECONDS = 3, 0.004
 # The seconds of each pass, by the engine's label.
 Times = dict[str, dict[str, float]]
@@ -75,6 +79,15 @@ class Race:
         return worker
 
 
+def _thumbnails(bench: Bench, hosts: Mapping[Contender, Host], count: int) -> Times:
+    """`convert_imageset`, less what it takes for ten files, which is the cost of the call."""
+    times = {}
+    for contender in hosts:
+        few, many = (convert(bench, contender, "32x32.png", n, ())[0].seconds for n in (10, count))
+        times[contender.label] = many - few
+    return {"forward": times}
+
+
 def complaints(small: Times, large: Times, against_caffe: bool = True) -> Iterator[str]:
     for calls, name in enumerate(large, 1):
         allowance = calls * CALL_SECONDS
@@ -99,7 +112,8 @@ def _row(small: Times, large: Times) -> Row:
 
 def _hosts(bench: Bench, device: str, cache: Path | None) -> dict[Contender, Host]:
     ours = bench.host(RECAFFE)
-    settings = {"RECAFFE_DEVICE": device, "PYTHONPATH": str(CHECKOUT / "src")}
+    path = os.pathsep.join(filter(None, [str(CHECKOUT / "src"), os.environ.get("PYTHONPATH")]))
+    settings = {"RECAFFE_DEVICE": device, "PYTHONPATH": path}
     if cache:
         settings["RECAFFE_CACHE"] = str(cache)
     hosts = {RECAFFE: replace(ours, environment={**ours.environment, **settings})}
@@ -120,14 +134,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     table = Table("Each layer at the larger size, and its speed-up over Caffe", columns)
     with tempfile.TemporaryDirectory(prefix="recaffe-benchmarks-") as folder, ExitStack() as stack:
         bench = Bench(Files(Path(folder)), threads=flags.threads)
-        race = Race(_hosts(bench, flags.device, flags.cache), stack)
-        for small, large in zip(cases(1), cases(10), strict=True):
-            if re.search(flags.rows, small.name):
-                with bench.attempt(small.name):
-                    times = race.time(small), race.time(large)
-                    table.rows[small.name] = _row(*times)
-                    if found := list(complaints(*times, against_caffe=flags.device == "cpu")):
-                        raise EngineError("; ".join(found))
+        hosts = _hosts(bench, flags.device, flags.cache)
+        race = Race(hosts, stack)
+        rows = {
+            pair[0].name: map(race.time, pair) for pair in zip(cases(1), cases(10), strict=True)
+        }
+        rows[_THUMBNAILS] = map(partial(_thumbnails, bench, hosts), (4000, 40_000))
+        for name in filter(re.compile(flags.rows).search, rows):
+            with bench.attempt(name):
+                small, large = rows[name]
+                table.rows[name] = _row(small, large)
+                if found := list(complaints(small, large, against_caffe=flags.device == "cpu")):
+                    raise EngineError("; ".join(found))
     print(table.with_summary().markdown())
     print(f"{len(bench.failures)} row(s) failed.")
     return 1 if bench.failures else 0

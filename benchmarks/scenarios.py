@@ -134,9 +134,9 @@ def startup(bench: Bench) -> Iterator[Table]:
     yield _compared("Start-up: seconds", rows)
 
 
-def _peak_bytes(bench: Bench, contender: Contender, job: Job) -> int | None:
-    """Over three passes. Training goes through `caffe train`, which exposes no blobs."""
-    if job.train and contender.engine != "pytorch":
+def _peak_bytes(bench: Bench, contender: Contender, job: Job, is_command: bool) -> int | None:
+    """Over three passes, through pycaffe or else `caffe train`, which exposes no blobs."""
+    if is_command and contender.engine != "pytorch":
         solver = f"--solver={bench.files.solver(job)}"
         return run(bench.host(contender), "caffe", "train", solver).peak_bytes
     with bench.start(contender, job) as worker:
@@ -150,13 +150,15 @@ def memory(bench: Bench) -> Iterator[Table]:
     cases = {
         "ResNet-50 inference, batch 32": (Job("resnet50", False, 32), [CAFFE]),
         "ResNet-50 training, batch 32": (Job("resnet50", True, 32), pytorch_layouts()),
+        "The same from pycaffe, batch 8": (Job("resnet50", True, 8), pytorch_layouts()),
     }
     rows: dict[str, Row] = defaultdict(dict)
     for row, (job, peers) in cases.items():
         for contender in bench.present(RECAFFE, *peers) if job.name in bench.nets else []:
             log.info("%s with %s", row, label := contender.label)
             with bench.attempt(f"{label} ({row})"):
-                peaks = megabytes(_peak_bytes(bench, contender, job)), rows[row].get(label)
+                peak = _peak_bytes(bench, contender, job, job.train and "pycaffe" not in row)
+                peaks = megabytes(peak), rows[row].get(label)
                 rows[row][label] = min(filter(None, peaks), default=None)
     yield _compared("Peak memory of the process, MB", rows, (CAFFE.label, "PyTorch"))
 
