@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from recaffe import ops
     from recaffe.convert.deploy import deploy
     from recaffe.convert.export import export_onnx
+    from recaffe.convert.importing import import_onnx, import_torch
     from recaffe.convert.optimize import optimize
     from recaffe.convert.quantize.calibrate import quantize
     from recaffe.formats.datasets.lists import read_lines
@@ -60,6 +61,8 @@ __all__ = [
     "deploy",
     "export_onnx",
     "extract_features",
+    "import_onnx",
+    "import_torch",
     "layer",
     "load",
     "ops",
@@ -78,6 +81,7 @@ _NAMES = {
     "layers.custom": "layer",
     "convert.deploy": "deploy",
     "convert.export": "export_onnx",
+    "convert.importing": "import_onnx import_torch",
     "convert.optimize": "optimize",
     "convert.quantize.calibrate": "quantize",
     "workflows.tune": "tune",

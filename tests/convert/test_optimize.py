@@ -1,7 +1,9 @@
 """`recaffe optimize`: real Caffe must read the result, and give the original's outputs."""
 
+import numpy as np
 import pytest
 
+from recaffe.convert.affine import Affine
 from recaffe.formats.caffe.prototxt import read_net
 from tests.convert.nets import TRAINED, load, random_inputs, random_net, with_weights
 from tests.convert.runtimes import forward
@@ -154,7 +156,7 @@ def test_a_random_net_keeps_its_outputs(optimize, seed):
 @pytest.mark.parametrize(("definition", "weights"), TRAINED)
 def test_trained_models_keep_their_outputs(corpus, oracle, optimize, definition, weights):
     net = load(corpus / definition, corpus / weights)
-    result, files = optimize(net)
+    result, files = optimize(net, "--nocheck")  # The same comparison follows.
     assert "BatchNorm" not in types(files)
     inputs = random_inputs(net)
     if "need a fork" in result.warnings:
@@ -200,3 +202,77 @@ def test_the_default_names_leave_the_inputs_alone(optimize, tmp_path, monkeypatc
     assert load("net_optimized.prototxt", "net_optimized.caffemodel").outputs == ["x"]
     result = run("recaffe", "optimize", "net.prototxt", "net.caffemodel", "net", status=1)
     assert "one of the inputs" in result.stderr
+
+
+def pooling(settings):
+    return layer("Pooling", "x", "y", f"pooling_param {{ {settings} }}")
+
+
+FORKS = {
+    "swish in place": layer("Swish", "x", "x", "swish_param { beta: 2 }") + conv("x", "y"),
+    "a shuffle in place": layer("ShuffleChannel", "x", "x", "shuffle_channel_param { group: 2 }"),
+    "mish": layer("Mish", "x", "y"),
+    "leaky relu6": layer("ReLU6", "x", "y", "relu6_param { negative_slope: 0.1 }"),
+    "upsample": layer("Upsample", "x", "y", "upsample_param { scale: 2 pad_out_h: true }"),
+    "interp": layer("Interp", "x", "y", "interp_param { zoom_factor: 2 pad_end: -1 }"),
+    "normalize": layer("Normalize", "x", "y", "norm_param { across_spatial: false }"),
+    "darknet's reorg": pooling("kernel_size: [2, 1]")
+    + layer("Reorg", "y", "z", "reorg_param { stride: 2 }"),
+    "axpy": pooling("global_pooling: true") + layer("Axpy", "y x data", "z"),
+    "floor": pooling("pool: AVE kernel_size: 2 stride: 3 round_mode: FLOOR"),
+    "a divisor without padding": pooling("pool: AVE kernel_size: 3 pad: 1 avg_include_pad: false"),
+    "a permute of nothing, then work in place": layer("Permute", "x", "y")
+    + layer("TanH", "y", "y")
+    + layer("Eltwise", "x y", "z"),
+}
+
+
+@pytest.mark.parametrize("text", FORKS.values(), ids=FORKS)
+def test_the_target_bvlc_rewrites_the_forks_layers(optimize, oracle, text):
+    net = with_weights(IMAGE + conv("data", "x") + text)
+    result, files = optimize(net, "--target", "bvlc")
+    assert not result.stderr
+    inputs = random_inputs(net)
+    assert_same(oracle.call(in_caffe, *files, inputs), forward(net, inputs))
+
+
+def test_the_target_bvlc_names_the_fields_that_it_cannot_rewrite(optimize):
+    result, files = optimize(
+        with_weights(IMAGE + conv("data", "x", "relu: true")), "--target=bvlc", status=1
+    )
+    assert "(Convolution): Caffe lacks convolution_param.relu" in result.stderr
+    assert not any(file.exists() for file in files)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(2, 2), (2, 1), (3, 1), (3, 3)])
+def test_darknets_pooling_suits_real_caffe(workdir, oracle, size, stride):
+    sections = "[net]\nwidth=8\nheight=7\nchannels=1\n[convolutional]\nfilters=1\nsize=1\n"
+    (workdir / "n.cfg").write_text(
+        f"{sections}activation=linear\n[maxpool]\nsize={size}\nstride={stride}"
+    )
+    (workdir / "n.weights").write_bytes(
+        np.int32([0, 2, 0, 0, 0]).tobytes() + np.float32([1, -2]).tobytes()
+    )
+    run("recaffe", "optimize", "n.cfg", "n.weights", "out", "--target=bvlc")
+    net = load("n.cfg", "n.weights")
+    inputs = random_inputs(net)
+    assert_same(
+        oracle.call(in_caffe, "out.prototxt", "out.caffemodel", inputs), forward(net, inputs)
+    )
+
+
+def test_a_wrong_removal_is_caught_even_before_a_layer_that_hides_it(optimize, monkeypatch):
+    net = with_weights(IMAGE + normalised("data", "x") + layer("ArgMax", "x", "y"))
+    assert "Relative error against the source" in optimize(net)[0].stdout
+    monkeypatch.setattr(Affine, "changes_nothing", True)
+    assert "has a relative error" in optimize(net, status=1)[0].stderr
+
+
+def test_a_wrong_fold_is_traced_to_its_layer(optimize, monkeypatch):
+    net = with_weights(
+        IMAGE + conv("data", "w") + conv("w", "x") + normalised("x", "x") + conv("x", "y")
+    )
+    monkeypatch.setattr("recaffe.convert.plain._absorb", lambda step, affine: True)
+    result, files = optimize(net, status=1)
+    assert "The first layer that differs is 'Convolution-w-x'" in result.stderr
+    assert not any(file.exists() for file in files)

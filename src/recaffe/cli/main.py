@@ -40,6 +40,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "self_check": (OWN, "compare a device with the reference, and print a report"),
     "summary": (OWN, "list a net's shapes, costs and mistakes"),
     "view": (OWN, "write an interactive page of a net"),
+    "import": (OWN, "write an ONNX model as a Caffe definition and weights"),
     "optimize": (OWN, "fold and trim a trained net into a plainer Caffe model"),
     "export": (OWN, "write a trained net as ONNX"),
     "detect": (OWN, "find objects in images or a video, with SSD or YOLO"),

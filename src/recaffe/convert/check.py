@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from recaffe.errors import DefinitionError
-from recaffe.formats.draft.model import Array, Draft, Value, input_step
+from recaffe.formats.caffe.schema import pb
+from recaffe.formats.draft.model import Array, Draft, Step, Value, input_step
 from recaffe.formats.model_file import ModelFile
+from recaffe.net.net import Net
 from recaffe.runtime.context import ExecutionContext
 from recaffe.runtime.nets import open_net
 
@@ -40,39 +42,53 @@ def difference(actual: Array, expected: Array) -> float:
         return float(np.nan_to_num(gap and gap / np.abs(expected).max(), nan=np.inf, posinf=np.inf))
 
 
-def on_reference(draft: Draft, feeds: Mapping[Value, Array], origin: str) -> Model:
-    """The draft, run on the reference device. For its outputs, it is wired as it is written."""
+def reference_net(
+    draft: Draft, wanted: Sequence[Value], origin: str
+) -> tuple[Net, dict[Value, str]]:
+    """The draft's net and its blobs' names. It runs in place only if that hides nothing wanted."""
+    draft = draft.with_steps(draft.steps)
+    for step in () if set(wanted) <= set(draft.outputs) else draft.steps:
+        step.in_place = ()
+    file = ModelFile(origin, draft.definition(), own_weights=draft.stored_weights())
+    return open_net(file, device="reference"), draft.blob_names()
 
+
+def on_reference(draft: Draft, feeds: Mapping[Value, Array], origin: str) -> Model:
     def compute(wanted: Sequence[Value]) -> dict[Value, Array]:
-        wired = draft.with_steps(draft.steps)
-        for step in () if set(wanted) <= set(draft.outputs) else wired.steps:
-            step.in_place = ()
-        names = wired.blob_names()
+        net, names = reference_net(draft, wanted, origin)
         wanted = [value for value in wanted if value in names]
-        file = ModelFile(origin, wired.definition(), own_weights=wired.stored_weights())
-        net = open_net(file, device="reference")
         kept = [blob.name for blob in net.keep([names[value] for value in wanted])]
-        inputs = {names[value]: np.asarray(feeds[value], np.float32) for value in wired.inputs}
+        inputs = {names[value]: np.asarray(feeds[value], np.float32) for value in draft.inputs}
         results = ExecutionContext(net).run(inputs, kept)
         return {value: results[names[value]] for value in wanted}
 
     return compute
 
 
-def cut_at(draft: Draft, given: Collection[Value], outputs: Sequence[Value] = ()) -> Draft:
+def cut_at(draft: Draft, given: Collection[Value], ends: dict[Hashable, Value]) -> Draft:
     """The draft with inputs for the `given` values, and the bottoms of their layers as outputs.
 
-    If `outputs` are named, it has those instead, and only the steps that they need.
+    Its outputs are copies, kept in `ends` by their place, so that two drafts can share them.
     """
-    steps, ends = [], list(draft.outputs)
+    steps, outputs = [], []
+
+    def expose(place: Hashable, value: Value) -> None:
+        outputs.append(ends.setdefault(place, Value(value.name, value.shape)))
+        copy = pb.LayerParameter(name=f"{value.name}/checked{len(outputs)}", type="Split")
+        steps.append(Step(copy, [], [value], outputs[-1:]))
+
     for step in draft.steps:
         if step.tops and step.tops[0] not in given:
             steps.append(step)
-        else:
-            steps += map(input_step, step.tops)
-            ends += step.bottoms
+            continue
+        for index, bottom in enumerate(step.bottoms):
+            expose((step.definition.name, *step.tops, index), bottom)
+        steps += map(input_step, step.tops)
+    for value in draft.outputs:
+        if value not in given:
+            expose(value.name, value)
     cut = draft.with_steps(steps)
-    cut.outputs = [value for value in dict.fromkeys(outputs or ends) if value not in given]
+    cut.outputs = outputs
     cut.prune()
     return cut
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from recaffe.convert.plain import Plain, simplify
 from recaffe.convert.portable import MASTER_TYPES, needs_a_fork
 from recaffe.convert.writing import output_paths, write_draft
 from recaffe.formats.caffe.schema import Message
-from recaffe.formats.draft.model import Draft
+from recaffe.formats.draft.model import Draft, Value
 from recaffe.formats.files import PathLike
 from recaffe.runtime.nets import open_model, open_trained, with_shapes
 
@@ -68,10 +68,12 @@ def optimize(
 
 
 def _checked(draft: Draft, plain: Plain, origin: str, tolerance: float) -> float | None:
-    after = cut_at(draft, plain.given)
+    ends: dict[Hashable, Value] = {}
+    after, before = (cut_at(each, plain.given, ends) for each in (draft, plain.original))
     if not after.outputs:
         return None
-    before = cut_at(plain.original, plain.given, after.outputs)
+    before.outputs = after.outputs
+    before.prune()
     feeds = random_feeds(before, after)
     converted, source = (on_reference(each, feeds, origin) for each in (after, before))
     return compare(after, converted, source, origin, tolerance)

@@ -54,6 +54,7 @@ def simplify(net: Net, outputs: Sequence[str] = ()) -> Plain:
             advice = f"did you mean {nearest[0]!r}?" if nearest else "`recaffe summary` lists them"
             raise UsageError(f"{net.origin}: there is no blob {name!r}; {advice}")
     kept = {latest[name] for name in outputs or net.outputs if name in latest}
+    plain.original.outputs = [top for step in steps for top in step.tops if top in kept]
     steps = _fold(plain, _drop_dead(plain, steps, kept, keep_writers=not outputs), kept)
     for step in steps:
         step.in_place = _in_place(step)

@@ -10,7 +10,7 @@ import math
 import os
 
 from recaffe.cli.flags import Parser, at_least
-from recaffe.cli.shared import devices, images, models
+from recaffe.cli.shared import devices, images, model_files, models
 from recaffe.errors import DivergenceError, UsageError
 from recaffe.runtime.model import load
 from recaffe.vision.folders import image_files
@@ -20,8 +20,7 @@ QUIET = True
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument("model", metavar="TRAIN_VAL", help="a training or deploy definition")
-    parser.add_argument("weights", metavar="WEIGHTS", help="the caffemodel")
+    model_files.add_model_and_weights(parser, "a training or deploy definition")
     images.add_arguments(parser)
     parser.add_argument("--labels", metavar="FILE", help="the classes' names, one a line")
     parser.add_argument("--top", type=at_least(1), default=3, help="classes to show for an image")
@@ -36,6 +35,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    model_files.settle_weights(flags, "images")
     if flags.shape and len(flags.shape) != 3:
         raise UsageError("--shape takes channels, height and width, as in --shape=3,256,256.")
     model = load(
@@ -58,7 +58,8 @@ def run(flags: argparse.Namespace) -> None:
     for file, scores in scored(model, files, flags.batch):
         top = [(index, float(str(scores[index]))) for index in best(scores, flags.top)]
         if not all(math.isfinite(score) for _, score in top):
-            raise DivergenceError(f"{flags.weights} gives {file} scores that are not finite.")
+            weights = flags.weights or flags.model
+            raise DivergenceError(f"{weights} gives {file} scores that are not finite.")
         if flags.json:
             entries = [{"class": i, "label": names[i], "score": score} for i, score in top]
             print(json.dumps({"file": file, "top": entries}))

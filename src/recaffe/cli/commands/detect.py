@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from recaffe.cli.flags import Parser, numbers
-from recaffe.cli.shared import devices
+from recaffe.cli.shared import devices, model_files
 from recaffe.detection import Detections, Detector, Frame, draw
 from recaffe.detection.footage import open_footage
 from recaffe.detection.frames import Footage
@@ -44,8 +44,7 @@ def size(text: str) -> tuple[int, int]:
 
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("model", help="a deploy prototxt, or a Darknet .cfg")
-    add("weights", help="its caffemodel or .weights")
+    model_files.add_model_and_weights(parser, "a deploy prototxt")
     add("input", type=Path, help="an image, a folder or a video")
     add("--output", type=Path, metavar="PATH", help="the image, folder or video to draw boxes in")
     add("--json", type=Path, metavar="FILE", help="write the lines here, not to standard output")
@@ -69,6 +68,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    model_files.settle_weights(flags, "input")
     _check_targets(flags)
     footage = open_footage(flags.input)
     settings = {name: getattr(flags, name) for name in _DETECTOR_FLAGS.split()}

@@ -24,6 +24,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    model_files.settle_weights(flags, "output")
     where = model_files.keywords(flags)
     model = export_onnx(
         flags.model, flags.weights, flags.output, fixed_batch=flags.fixed_batch, **where

@@ -9,14 +9,13 @@ import argparse
 
 from recaffe import backends
 from recaffe.cli.flags import Parser, at_least
-from recaffe.cli.shared import images, models
+from recaffe.cli.shared import images, model_files, models
 from recaffe.convert.quantize.calibrate import quantize
 
 
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="the net's definition")
-    add("weights", metavar="WEIGHTS", help="its caffemodel")
+    model_files.add_model_and_weights(parser)
     add("--data", metavar="PATH", help="a database, a folder of images, or a .npy or .npz file")
     add("--samples", type=at_least(1), default=256, help="how many examples to use")
     add("--output", metavar="FILE", help="by default WEIGHTS.calibration, where int8 looks")
@@ -26,6 +25,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    model_files.settle_weights(flags)
     backends.announce(flags.device)
     quantize(
         flags.model,

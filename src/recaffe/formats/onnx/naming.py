@@ -17,6 +17,10 @@ _SHORT = {"Convolution": "conv", "Deconvolution": "deconv", "InnerProduct": "fc"
 
 def scope_of(node: NodeProto) -> str:
     """The path of the module that a node came from, such as layer1.0.conv1, or nothing."""
+    # First, since a convolution that has absorbed a BatchNorm is given the BatchNorm's scope.
+    for name in node.input[1:]:
+        if name.endswith(".weight"):
+            return str(name.removesuffix(".weight"))
     properties = {entry.key: entry.value for entry in node.metadata_props}
     if scopes := re.findall(r"'([^']*)'", properties.get("pkg.torch.onnx.name_scopes", "")):
         return str(scopes[-2]) if len(scopes) > 1 else ""
@@ -26,9 +30,6 @@ def scope_of(node: NodeProto) -> str:
         for part in node.name.split("/")[1:-1]:
             path[-1:] = [part] if path and part.startswith(f"{path[-1]}.") else [*path[-1:], part]
         return ".".join(path)
-    for name in node.input:
-        if name.endswith(".weight"):
-            return str(name.removesuffix(".weight"))
     is_generated = re.fullmatch(rf"(node_.*|n|{re.escape(node.op_type)})?[_\d]*", node.name, re.I)
     return "" if is_generated else str(node.name)
 
