@@ -90,6 +90,7 @@ OPENCVS_OWN = {
         [(2, 4, 1, 1), (2,)],
     ),
     "Crop from the corner": one("Crop", "", (), X | {"like": random(2, 1, 2, 3)}),
+    "wrong training settings": one("ReLU", "param { lr_mult: 1 } loss_weight: [1, 2]"),
     "Identity": one("Identity"),
     "SoftMax": one("SoftMax"),
     "ChannelsPReLU": one("ChannelsPReLU", "", [(4,)]),
@@ -190,6 +191,7 @@ def detections(settings, images=2, rows=2, size=1.0, last=()):
     "case",
     [
         detections(""),
+        detections('save_output_param { output_directory: "/" label_map_file: "absent" }'),
         detections("keep_top_k: 7 confidence_threshold: 0.3 clip: true"),
         detections("share_location: false code_type: CORNER"),
         detections("variance_encoded_in_target: true", rows=1),

@@ -104,10 +104,21 @@ def import_caffe(path: PathLike, weights_path: PathLike | None) -> Imported:
         if select_layers([layer], definition.state):
             inline = StoredLayer("", "", [StoredBlob(blob_to_array(b)) for b in layer.blobs])
             source = stored[layer.name].pop(0) if stored[layer.name] else inline
-            layer.ClearField("blobs")
+            _keep_only_the_forward(layer)
             name = _add(net, layer, source, names)
             net.unknown[name] = by_layer[index]
     return net
+
+
+def _keep_only_the_forward(layer: Message) -> None:
+    """OpenCV neither trains nor saves detections, so mistakes in those settings do not stop it."""
+    for name in ("blobs", "loss_weight", "propagate_down"):
+        layer.ClearField(name)
+    # Names share weights, and the count tells the two BNs apart.
+    if layer.type != "BN" and not any(spec.name for spec in layer.param):
+        layer.ClearField("param")
+    if layer.HasField("detection_output_param"):
+        layer.detection_output_param.ClearField("save_output_param")
 
 
 def _add(net: CaffeImport, layer: Message, stored: StoredLayer, names: Names) -> str:
