@@ -1,5 +1,6 @@
 """For each layer, how to draw its settings. A recipe that cannot take its bottom adds nothing."""
 
+import functools
 import math
 
 import numpy as np
@@ -14,6 +15,7 @@ def recipe(weight=1, ranks=range(1, 33), forced=True, large=False):
     """
 
     def register(function):
+        @functools.wraps(function)
         def guarded(net, x, shape):
             if len(shape) in ranks and (forced or not net.forced) and (large or not net.large):
                 function(net, x, shape)

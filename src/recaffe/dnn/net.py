@@ -155,6 +155,8 @@ class Net(Description):
         tops = [layer.tops[:1] if first_only else layer.tops for layer in layers]
         blobs, started = tuple(name for own in tops for name in own), time.perf_counter_ns()
         values = context.compute(blobs)
+        if not self._imported.has_vectors:
+            values |= {name: x.reshape(-1, 1) for name, x in values.items() if x.ndim < 2}
         last, results = _Forward(blobs, time.perf_counter_ns() - started, {}), []
         for layer, own in zip(layers, tops, strict=True):
             arrays = tuple(values[name] for name in own)

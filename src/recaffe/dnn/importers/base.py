@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from recaffe.dnn.layer import Layer
 from recaffe.dnn.weights import Weights
@@ -21,6 +22,8 @@ class Imported:
     file: ModelFile
     weights: Weights
     layers: list[Layer] = field(default_factory=list)
+    # OpenCV 4's arrays have two axes or more, so its vectors are columns.
+    has_vectors: ClassVar[bool] = False
 
     def add(self, name: str, kind: str, definition: Message) -> Layer:
         bottoms, tops = list(definition.bottom), list(definition.top)

@@ -20,6 +20,7 @@ class OnnxImport(Imported):
     # What can convert the model again, if its layers depend on an input's size.
     source: ModelFile | None
     output_names: Sequence[str]
+    has_vectors = True
 
     def outputs(self) -> list[Layer]:
         return sorted(self.layers[-len(self.output_names) :], key=lambda layer: layer.name)

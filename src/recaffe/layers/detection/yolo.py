@@ -18,7 +18,7 @@ from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import MANY, Call, HostLayer, Tops, Weight, register
 from recaffe.layers.neuron import Neuron
 from recaffe.vision.boxes import Floats, suppress
-from recaffe.vision.yolo_boxes import Candidates, candidates, corners, joined, sigmoid
+from recaffe.vision.yolo_boxes import Candidates, candidates, corners, joined
 
 _CLCAFFE_FIELDS = ("visualize", "visualize_threshold", "save_file", "ssd_format")
 
@@ -101,11 +101,8 @@ class _YoloOutput(HostLayer):
                 raise ShapeError(
                     f"the bottoms must be (batch, channels, height, width) of one batch: {shapes}"
                 )
-            self.check_channels(shape[1], head)
-
-    def check_channels(self, channels: int, head: YoloHead) -> None:
-        if channels != head.channels:
-            raise ShapeError(f"{head.mismatch(channels)}. Check num_classes and num_box")
+            if shape[1] != head.channels:
+                raise ShapeError(f"{head.mismatch(shape[1])}. Check num_classes and num_box")
 
 
 @register("YoloDetectionOutput")
@@ -161,30 +158,15 @@ class Yolov3DetectionOutput(_YoloOutput):
                 f"{len(settings.mask)}"
             )
         masks = [settings.mask[index * group :][:each] for index in range(count)]
-        self.heads = [YoloHead(_anchors(settings, mask), settings.num_classes) for mask in masks]
+        self.heads = [
+            YoloHead(_anchors(settings, mask), settings.num_classes, gaussian=settings.gaussian_box)
+            for mask in masks
+        ]
         self.host_bottoms = range(count)
         return ()
-
-    def check_channels(self, channels: int, head: YoloHead) -> None:
-        wanted = head.channels + 4 * len(head.anchors)
-        if not self.settings.gaussian_box:
-            super().check_channels(channels, head)
-        elif channels != wanted:
-            raise ShapeError(
-                f"with gaussian_box, a bottom needs num_box * (9 + num_classes) = {wanted} "
-                f"channels, not {channels}"
-            )
 
     def select(self, values: Floats, index: int) -> Candidates:
         head, stride = self.heads[index], self.settings.anchors_scale[index]
         height, width, _ = values.shape
-        if self.settings.gaussian_box:
-            cells = values.reshape(height, width, len(head.anchors), -1)
-            chances = sigmoid(cells)
-            chances[..., 8] *= 1 - chances[..., 1:8:2].mean(-1)
-            # In the form of an activated head, whose sides are (2 * value)^2.
-            parts = chances[..., 0:4:2], np.exp(cells[..., 4:8:2] / 2) / 2, chances[..., 8:]
-            values = np.concatenate(parts, axis=-1).reshape(height, width, -1)
-            head = head._replace(activated=True)
         size = height * stride, width * stride
         return candidates(values, head, size, self.settings.confidence_threshold)
