@@ -105,7 +105,8 @@ def test_threads_end_with_the_source(loader):
     before = set(threading.enumerate())
     source = Source(loader, 4, seed=1)
     next(source)
-    started = set(threading.enumerate()) - before
+    # The list also holds threads that are still starting, which cannot be joined.
+    started = {thread for thread in threading.enumerate() if thread.is_alive()} - before
     assert bool(started) == bool(loader.schedule(4).ahead)
     del source
     gc.collect(0)

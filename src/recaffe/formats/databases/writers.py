@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -66,9 +65,9 @@ def create_database(
     if backend not in BACKENDS:
         raise UsageError(f"Unknown database backend {backend!r}: use lmdb or leveldb.")
     check_destination(path, overwrite)
-    store = partial(_lmdb_store, name=Path(path)) if backend == "lmdb" else _leveldb_store
+    store = _lmdb_store if backend == "lmdb" else _leveldb_store
     replace = overwrite or not detect_backend(Path(path))
-    with atomic_directory(path, replace) as folder, store(folder) as commit:
+    with atomic_directory(path, replace) as folder, store(folder, Path(path)) as commit:
         writer = Writer(commit)
         yield writer
         writer.flush()
@@ -95,14 +94,25 @@ def _lmdb_store(folder: Path, name: Path) -> Iterator[_Commit]:
         with lmdb.open(os.fspath(folder), map_size=16 << 20, sync=False) as environment:
             yield commit
     except lmdb.Error as error:
-        raise FileError(
-            f"{name}: cannot write the database ({error}). Check that the disk has room; "
-            "earlier files are untouched."
-        ) from None
+        raise _cannot_write(name, error) from None
 
 
 @contextmanager
-def _leveldb_store(folder: Path) -> Iterator[_Commit]:
+def _leveldb_store(folder: Path, name: Path) -> Iterator[_Commit]:
     writer = LevelDbWriter(folder)
-    yield writer.add_table
+
+    def commit(records: _Records) -> None:
+        try:
+            writer.add_table(records)
+        except OSError as error:
+            raise _cannot_write(name, error.strerror) from None
+
+    yield commit
     writer.finish()
+
+
+def _cannot_write(name: Path, cause: object) -> FileError:
+    return FileError(
+        f"{name}: cannot write the database ({cause}). Check that the disk has room; "
+        "earlier files are untouched."
+    )
