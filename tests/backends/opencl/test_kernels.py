@@ -146,3 +146,9 @@ def test_built_kernels_keep_within_those_limits(limited, monkeypatch):
     threads, local_bytes = np.max(used, 0)
     assert 64 < threads <= 256
     assert 16384 < local_bytes <= 32768
+
+
+@pytest.mark.parametrize("tile", [x for x in plans._LOCAL_TILES["float"] if x.slices > 1], ids=str)
+def test_slices_have_room_to_hand_over_their_sums(tile):
+    assert (tile.slices - 1) * tile.rows * tile.columns <= 2 * tile.depth * tile.columns
+    assert tile.depth % (4 * tile.slices) == 0

@@ -30,6 +30,9 @@ _LOCAL_TILES: dict[Engine, list[Tile]] = {
         Tile(128, 32, 8, 4, 16),
         Tile(32, 32, 4, 4, 16),
         Tile(16, 64, 4, 4, 16),
+        # For products too small to fill the device, in which every step waits for memory.
+        Tile(32, 32, 4, 4, 64, slices=4),
+        Tile(16, 32, 4, 4, 64, slices=8),
     ],
     # Partial sums need registers of their own.
     "half": [
@@ -67,6 +70,7 @@ _MOST_RACED = 8
 _LANES = 128
 _BYTES_A_CYCLE = 18
 _LAUNCH_CYCLES = 9600
+_LEAST_STEP_CYCLES, _SLICE_CYCLES = 1100, 60
 _LOCAL_READ_COST, _GLOBAL_READ_COST = 0.17, 15.0
 # Of sub-groups, which is an estimate: no Intel GPU was at hand.
 _LANE_READ_COST = 4.0
@@ -182,6 +186,9 @@ def cost(hardware: Hardware, engine: Engine, product: Product, plan: Plan) -> fl
     each *= 1 + _CROWDING_COST * max(tile.rows * tile.columns / _ROOMY_TILE - 1, 0)
     idleness = max(_THREADS_TO_FILL_A_UNIT / (turns * tile.threads), 1) ** 0.5
     cycles = turns * tile.rows * tile.columns * length * each * idleness / _LANES
+    if not tile.is_sub_group:
+        cycles = max(cycles, length // step * _LEAST_STEP_CYCLES)
+    cycles += turns * (tile.slices - 1) * _SLICE_CYCLES
     launches = 1 + 2 * bool(patch)
     if splits > 1:
         moved, launches = moved + 8 * splits * batch * rows * columns, launches + 1

@@ -1,15 +1,19 @@
 // A tile of a product, through local memory. It comes between operands.cl and results.cl.
 //
 // Each thread has OWN_ROWS by OWN_COLUMNS sums. DEPTH words along k pass through local memory at
-// a time, while the next are on their way to registers.
+// a time, while the next are on their way to registers. If the group has threads for the tile
+// several times over, each such slice multiplies its own part of those words.
 
+#define SLICE_THREADS (TILE_ROWS * TILE_COLUMNS / (OWN_ROWS * OWN_COLUMNS))
+#define SLICES (GROUP_SIZE / SLICE_THREADS)
 #define A_LOADERS GROUP_SIZE
 #define B_LOADERS GROUP_SIZE
 
 // The skew spreads transposing stores over all banks, and the padding does so for fragments.
 #define PITCH(X) (X##_SIDE + (TENSOR_CORES ? 8 : 0))
-#define PLACE(X, word, i) ((word) * PITCH(X) + (word) / 4 * (128 / DEPTH) + (i))
-#define TILE_WORDS(X) (DEPTH * PITCH(X) + 32)
+#define SKEW (DEPTH < 32 ? 128 / DEPTH : 4)
+#define PLACE(X, word, i) ((word) * PITCH(X) + (word) / 4 * SKEW + (i))
+#define TILE_WORDS(X) PLACE(X, DEPTH, 0)
 
 // Bits stay as they are until they are stashed, so that nothing waits for them sooner.
 #define FETCH(X, first) \
@@ -58,8 +62,9 @@
 LOCAL uint4 A_tiles[2][TILE_WORDS(A) / 4], B_tiles[2][TILE_WORDS(B) / 4];
 
 const uint lane_x = THREAD % LANES_ACROSS, lane_y = THREAD % 32 / LANES_ACROSS;
-const uint warp_top = THREAD / 32 / WARPS_ACROSS * (OWN_ROWS * LANES_DOWN);
-const uint warp_left = THREAD / 32 % WARPS_ACROSS * (OWN_COLUMNS * LANES_ACROSS);
+const uint slice = SLICES > 1 ? THREAD / SLICE_THREADS : 0, member = THREAD - slice * SLICE_THREADS;
+const uint warp_top = member / 32 / WARPS_ACROSS * (OWN_ROWS * LANES_DOWN);
+const uint warp_left = member / 32 % WARPS_ACROSS * (OWN_COLUMNS * LANES_ACROSS);
 
 PREPARE(A, top)
 PREPARE(B, left)
@@ -106,10 +111,11 @@ for (index_t next = begin + STEP; next < end + STEP; next += STEP, side ^= 1) {
     half2 partial[OWN_ROWS][OWN_COLUMNS];
     EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) partial[i][j] = (half2)((half)0.0f);
 #endif
-    EACH(word, DEPTH) {
+    EACH(word, DEPTH / SLICES) {
         uint a[OWN_ROWS], b[OWN_COLUMNS];
-        READ(A, a, OWN_ROWS, word, warp_top + 4 * lane_y, 4 * LANES_DOWN)
-        READ(B, b, OWN_COLUMNS, word, warp_left + 4 * lane_x, 32)
+        const uint skipped = slice * (DEPTH / SLICES);
+        READ(A, a, OWN_ROWS, word, PLACE(A, skipped, warp_top + 4 * lane_y), 4 * LANES_DOWN)
+        READ(B, b, OWN_COLUMNS, word, PLACE(B, skipped, warp_left + 4 * lane_x), 32)
         EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) {
 #if PER_WORD == 2
             const union { uint word; half2 pair; } from_a = {a[i]}, from_b = {b[j]};
@@ -126,6 +132,17 @@ for (index_t next = begin + STEP; next < end + STEP; next += STEP, side ^= 1) {
 #endif
 #endif
 }
+
+#if SLICES > 1
+// The first slice adds the others' sums to its own, in order.
+__local SUM* handed = (__local SUM*)B_tiles + member;
+#define HANDED(from, i, j) handed[(((from - 1) * OWN_ROWS + i) * OWN_COLUMNS + j) * SLICE_THREADS]
+BARRIER;
+if (slice) EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) HANDED(slice, i, j) = sums[i][j];
+BARRIER;
+if (slice) return;
+EACH(s, SLICES - 1) EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) sums[i][j] += HANDED(s + 1, i, j);
+#endif
 
 #if PER_WORD == 2
 // An operand or a partial sum may have overflowed, which an epilogue such as ReLU could hide.

@@ -31,6 +31,8 @@ class Tile(NamedTuple):
     depth: int
     # Whether the group is one sub-group, with no use for local memory.
     is_sub_group: bool = False
+    # Among how many sets of threads each step's words are divided.
+    slices: int = 1
 
     def __str__(self) -> str:
         sides = f"{self.rows}x{self.columns}x{self.depth}/{self.own_rows}x{self.own_columns}"
@@ -38,16 +40,15 @@ class Tile(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return self.rows * self.columns // (self.own_rows * self.own_columns)
+        return self.slices * self.rows * self.columns // (self.own_rows * self.own_columns)
 
     def step(self, engine: Engine) -> int:
         return self.depth * _PER_WORD[engine]
 
     def local_bytes(self, engine: Engine) -> int:
-        padding = 16 if "tensor" in engine else 0
-        return (
-            0 if self.is_sub_group else 8 * (self.depth * (self.rows + self.columns + padding) + 64)
-        )
+        padding, skew = 16 if "tensor" in engine else 0, 2 * max(self.depth, 32)
+        words = self.depth * (self.rows + self.columns + padding) + skew
+        return 0 if self.is_sub_group else 8 * words
 
 
 class Axes(NamedTuple):
