@@ -48,7 +48,7 @@ def test_weights_reach_a_layer_that_only_the_test_net_has():
     weights = t.write_first_weights()
     t.write_net(t.data(), t.smooth(), fc("extra", "hidden", settings=t.TEST))
     solver = Solver(t.write_solver(weights=weights, random_seed=2, test_iter=1, test_interval=1))
-    (wired,) = (wired for wired in solver.test_nets[0].sites if wired.name == "extra")
+    (wired,) = (wired for wired in solver.test_nets[0].layers if wired.name == "extra")
     np.testing.assert_array_equal(wired.weights[0].data, t.stored_weights(weights)["extra/0"])
 
 

@@ -33,6 +33,7 @@ from recaffe.net.plans.footprint import collect_after
 from recaffe.net.plans.planner import Planner, PlanSettings
 from recaffe.net.plans.runner import Runner
 from recaffe.net.wiring.build import Builder, LayerFactory
+from recaffe.net.wiring.dialects import mark_dialects
 from recaffe.net.wiring.loading import load_layers
 from recaffe.net.wiring.rules import in_state, insert_splits, mark_backward, select_layers
 from recaffe.net.wiring.trace import Trace
@@ -193,6 +194,7 @@ class Net:
         del settings.layer[:]
         if refused := unsupported_fields(settings):
             raise DefinitionError(f"{', '.join(refused)} is not supported; remove it")
+        mark_dialects(layers, self.origin)
         layers = insert_splits(layers)
         for layer in layers:
             if not layer.HasField("phase"):
