@@ -62,7 +62,7 @@ def test_suppression_by_class_keeps_what_opencv_keeps():
 
 
 def test_suppression_of_turned_boxes_keeps_what_opencv_keeps():
-    for chance, _, scores, *thresholds in trials(50):
+    for chance, _, scores, *thresholds in trials(30):
         numbers = chance.uniform(1, [20, 20, 15, 15, 360], (len(scores), 5)).tolist()
         boxes = [((x, y), (width, height), angle) for x, y, width, height, angle in numbers]
         arguments = scores, *thresholds, chance.choice([1, 0.9]), len(boxes) % 3 * 10

@@ -167,7 +167,8 @@ def test_a_layer_gives_opencvs_values_shapes_and_counts(on_reference, name):
 
 
 @pytest.mark.parametrize("name", ["Eltwise of a gate and a map", "NormalizeBBox", "MaxUnpool"])
-def test_every_device_gives_opencvs_values(device, name):
+def test_a_compiled_layer_gives_opencvs_values(monkeypatch, name):
+    monkeypatch.setenv("RECAFFE_DEVICE", "cpu")
     assert_same(*both(*CASES[name]))
 
 
@@ -219,6 +220,18 @@ def test_proposals_are_opencvs(on_reference, most):
         f"proposal_param {{ ratio: [0.5, 2] scale: [1, 2] post_nms_topn: {most} pre_nms_topn: 40 }}"
     )
     assert_same(*both(layer("Proposal", " ".join(inputs), settings, "y scores2"), inputs))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_unknown_blocks_are_read_as_people_save_them(on_reference, encoding):
+    text = """input: "图"  # 注释 { '
+
+	layer <name: '放大' type: "Resample" bottom: "图" top: "y",
+        resample_param: { type: "NEAR" "EST"; factor: 2 } >
+"""
+    net = dnn.readNetFromCaffe(text.encode(encoding))
+    net.setInput(X["x"], "图")
+    assert_close(net.forward("放大"), X["x"].repeat(2, 2).repeat(2, 3))
 
 
 def test_axpy_is_senets_though_opencv_swaps_its_maps(on_reference):

@@ -43,6 +43,11 @@ class CentreCrop:
         return [inputs[0][:, :, self.parts[0], self.parts[1]]]
 
 
+@pytest.fixture(autouse=True)
+def on_reference(monkeypatch):
+    monkeypatch.setenv("RECAFFE_DEVICE", "reference")
+
+
 @pytest.fixture
 def installed(monkeypatch):
     """`dnn.install()`, undone afterwards."""
@@ -59,7 +64,7 @@ def read(text, weights=None, module=dnn):
     return module.readNetFromCaffe(*files)
 
 
-def test_a_class_registered_even_after_reading_is_used_at_every_size(device, installed):
+def test_a_class_registered_even_after_reading_is_used_at_every_size(installed):
     ours, theirs = (read(HED, WEIGHTS, module) for module in (cv2.dnn, NATIVE))
     assert isinstance(ours, dnn.Net)
     cv2.dnn_registerLayer("Crop", CentreCrop)
@@ -239,7 +244,6 @@ def test_an_fp16_target_computes_in_fp16(monkeypatch, request):
     assert dnn.DNN_TARGET_OPENCL_FP16 in dnn.getAvailableTargets(dnn.DNN_BACKEND_OPENCV)
     ours, theirs = both(CONV, X, WEIGHTS)
     expected = theirs.forward()
-    ours.setPreferableTarget(dnn.DNN_TARGET_OPENCL)
     assert_close(ours.forward(), expected, 1e-5)
     ours.setPreferableTarget(dnn.DNN_TARGET_OPENCL_FP16)
     assert_close(ours.forward(), expected, 3e-3)

@@ -52,7 +52,6 @@ from recaffe.dnn.constants import (
     SoftNMSMethod_SOFTNMS_GAUSSIAN,
     SoftNMSMethod_SOFTNMS_LINEAR,
 )
-from recaffe.dnn.layer import Layer
 from recaffe.dnn.layers.registered import registerLayer, unregisterLayer
 from recaffe.dnn.models import (
     ClassificationModel,
@@ -111,7 +110,6 @@ __all__ = [
     "DetectionModel",
     "Image2BlobParams",
     "KeypointsModel",
-    "Layer",
     "Model",
     "NMSBoxes",
     "NMSBoxesBatched",

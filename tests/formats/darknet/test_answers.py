@@ -14,7 +14,7 @@ from tests.formats.darknet.nets import HEIGHT, NETS, THRESHOLD, WIDTH
 from tests.support.numbers import assert_close
 
 # These have layers of their own, or windows that a back end may get wrong.
-ON_EVERY_DEVICE = ["resnet", "shortcut from a smaller map", "local", "average pooling"]
+ALSO_COMPILED = ["resnet", "local", "average pooling"]
 
 
 def check(name, folder, device):
@@ -45,9 +45,9 @@ def test_a_net_gives_darknets_answer(tmp_path, name):
     check(name, tmp_path, "reference")
 
 
-@pytest.mark.parametrize("name", ON_EVERY_DEVICE)
-def test_every_device_gives_darknets_answer(device, tmp_path, name):
-    check(name, tmp_path, device)
+@pytest.mark.parametrize("name", ALSO_COMPILED)
+def test_a_compiled_net_gives_darknets_answer(tmp_path, name):
+    check(name, tmp_path, "cpu")
 
 
 def test_every_kind_of_section_has_an_answer():

@@ -47,6 +47,14 @@ MODELS = {
         shortcut from=0 activation=linear
         convolutional filters=11 size=1 activation=linear
         shortcut from=0 activation=linear""",
+    "pooling": f"""{STEM}maxpool size=3 stride=2
+        maxpool size=2 stride=2
+        maxpool size=4 stride=1
+        maxpool size=4 stride=3
+        maxpool size=2 stride=1 padding=0""",
+}
+# What these add is in how they are read, so one device is enough.
+READ_MODELS = {
     "classifier": f"""crop crop_height=15 crop_width=24 noadjust=1
         {STEM}connected output=6 activation=silu
         connected output=4
@@ -57,11 +65,6 @@ MODELS = {
         upsample
         reorg
         softmax""",
-    "pooling": f"""{STEM}maxpool size=3 stride=2
-        maxpool size=2 stride=2
-        maxpool size=4 stride=1
-        maxpool size=4 stride=3
-        maxpool size=2 stride=1 padding=0""",
 }
 
 
@@ -82,11 +85,18 @@ def assert_same_outputs(cfg, weights, blob):
 @pytest.mark.parametrize("name", MODELS)
 def test_generated_models_give_opencvs_names_and_values(device, tmp_path, name):
     cfg = write_cfg(tmp_path / "model.cfg", MODELS[name], 28, 20)
-    version = (0, 1, 0) if name == "v2" else (0, 2, 5)
-    weights = random_weights(cfg, tmp_path / "w", version, as_opencv=True)
+    weights = random_weights(cfg, tmp_path / "w", (0, 1, 0) if name == "v2" else (0, 2, 5))
     blob = np.random.default_rng(0).normal(0, 2, (2, 3, 20, 28)).astype(np.float32)
     # OpenCV cannot run scale_channels on a batch.
     assert_same_outputs(cfg, weights, blob[:1] if name == "v4" else blob)
+
+
+@pytest.mark.parametrize("name", READ_MODELS)
+def test_sections_are_read_as_opencv_reads_them(monkeypatch, tmp_path, name):
+    monkeypatch.setenv("RECAFFE_DEVICE", "reference")
+    cfg = write_cfg(tmp_path / "model.cfg", READ_MODELS[name], 28, 20)
+    blob = np.random.default_rng(0).normal(0, 2, (2, 3, 20, 28)).astype(np.float32)
+    assert_same_outputs(cfg, random_weights(cfg, tmp_path / "w", as_opencv=True), blob)
 
 
 def test_the_trained_model_gives_opencvs_values(device, nano):
