@@ -77,7 +77,7 @@ class Net(Description):
         """Accepted; every layer's result can be had either way."""
 
     def enableWinograd(self, useWinograd: bool) -> None:
-        """Accepted."""
+        """Accepted; the engine chooses each convolution's method."""
 
     def setInput(
         self,

@@ -78,6 +78,8 @@ class Weights:
                 )
             for index, blob in enumerate(wired.weights):
                 if index in own:
+                    # In the form that the engine takes over, so that there is only one copy.
+                    own[index] = np.require(own[index], np.float32, ["C", "W", "A"])
                     blob.assign(own[index])
                     loaded.add(blob.data_memory)
                     self._in_engine[wired.name, index] = blob
