@@ -33,6 +33,12 @@ def _put(blob: Any, part: str, values: Any) -> None:
         getattr(blob, part)[...] = values
 
 
+def _get(blob: Any, part: str) -> Any:
+    if hasattr(blob, "data_memory"):
+        return getattr(blob, f"{part}_memory").copy(blob.shape)
+    return getattr(blob, part).copy()
+
+
 @functools.lru_cache(maxsize=1)
 def _filled_net(definition: str, classes: tuple[int, ...]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
@@ -77,7 +83,7 @@ def passes(definition: str = "", classes: tuple[int, ...] = (), backward: bool =
         if hasattr(signal, "alarm"):
             signal.alarm(0)
         if backward:
-            return [*net.layers[-1].blobs, *net.blobs.values()][0].diff.copy()
-        return net.blobs[min(net.outputs)].data.copy() if net.outputs else 1
+            return _get([*net.layers[-1].blobs, *net.blobs.values()][0], "diff")
+        return _get(net.blobs[min(net.outputs)], "data") if net.outputs else 1
 
     return step

@@ -108,6 +108,18 @@ CASES = {
         layer("Split", "data", "a b") + layer("TanH", "a", "a") + layer("Eltwise", "a b", "y"),
         "TanH Eltwise",
     ),
+    "an edit that a sibling sees": (
+        conv("data", "x")
+        + layer("Flatten", "x", "flat")
+        + layer("ReLU", "flat", "flat")
+        + layer("Silence", "flat", "")
+        + layer("TanH", "x", "y"),
+        "Convolution Flatten ReLU Reshape TanH",
+    ),
+    "an edit that an output shows": (
+        conv("data", "x") + layer("Split", "x", "a b") + layer("ReLU", "a", "a"),
+        "Convolution ReLU Reshape Reshape",
+    ),
     "a silenced branch": (
         conv("data", "x") + conv("data", "y") + layer("Silence", "y", ""),
         "Convolution",
@@ -140,7 +152,7 @@ def test_real_caffe_gives_the_same_outputs_with_fewer_layers(optimize, oracle, t
     net = with_weights(IMAGE + text)
     result, files = optimize(net)
     assert types(files) == left
-    assert not result.stderr
+    assert all("rest of its batch" in line for line in result.stderr.splitlines())
     inputs = random_inputs(net)
     assert_same(oracle.call(in_caffe, *files, inputs), forward(net, inputs))
 

@@ -63,6 +63,7 @@ def test_training_warns_of_what_summary_does(caplog, body, message):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
+        (in_place("BatchNorm", "norm", "x", LIVE), "depend on the rest of its batch"),
         (conv("c", "x", 2, 5).replace("pad: 2", "stride: 2"), "larger than the padded input"),
     ],
 )

@@ -114,6 +114,13 @@ def _read(net: Net, plain: Plain) -> tuple[list[_Step], dict[str, Value]]:
         )
     for name in sorted(stale.keys() & net.outputs):
         refresh(name, keeps_name=True)
+    # An output that is now read on behalf of a sibling needs a view that nothing reads.
+    read = {value for step in steps for value in step.bottoms}
+    for name in net.outputs:
+        if latest.get(name) in read:
+            stale[name] = name
+            refresh(name, keeps_name=True)
+            steps[-1].bottoms[0].name = f"{name}_edited"
     return steps, latest
 
 

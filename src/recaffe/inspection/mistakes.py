@@ -42,8 +42,6 @@ def find_mistakes(survey: Survey) -> None:
                 oddities.of_weights(entry.wired, str(survey.weights)) if survey.weights else ()
             ):
                 survey.problems.warn(f"{entry.wired.place}: {message}", entry.index)
-            for message in oddities.of_batch_statistics(entry.wired):
-                survey.problems.warn(f"{entry.wired.place}: {message}", entry.index)
             with survey.problems.gathering(entry.index), errors_at(entry.wired.place):
                 _check_data(survey, entry)
 

@@ -24,12 +24,7 @@ def of_definition(wired: WiredLayer, nodes: Sequence[Node], source: str | None) 
                 )
     if layer.type == "SoftmaxWithLoss" and source == "Softmax":
         yield "it applies softmax again to a Softmax's output; give it the scores themselves"
-
-
-def of_batch_statistics(wired: WiredLayer) -> Iterator[str]:
-    if wired.definition.type == "BatchNorm" and not (
-        wired.layer.context.training or _is_frozen(wired)
-    ):
+    if layer.type == "BatchNorm" and not (wired.layer.context.training or _is_frozen(wired)):
         yield (
             "use_global_stats: false makes each result depend on the rest of its batch; remove "
             "it to use the learned statistics"
