@@ -36,6 +36,8 @@ from tests.support import references
 from tests.support.commands import run
 
 MOST_POINTS_LOST = 0.5
+# As a precision, it stands for ONNX Runtime's int8. It needs examples that are arrays.
+PEER = "onnxruntime"
 _CALIBRATION_IMAGES = 256
 
 
@@ -82,7 +84,7 @@ def fetch_resnet(images: Path, folder: Path, batch: int = 10) -> Trained:
         raise UsageError(f"{images} needs two images or more: some calibrate, and the rest score.")
     labels, scored = wordnet_labels(paths), [i for i in range(len(paths)) if i % 10]
     model, weights = folder / "resnet18.prototxt", folder / "resnet18.caffemodel"
-    resnet18.write(resnet18.download(), model, weights, batch)
+    resnet18.write(model, weights, batch)
     apart = paths[:: 10 * -(-len(paths) // (10 * _CALIBRATION_IMAGES))]
     np.save(samples := folder / "samples.npy", [resnet18.prepare(path) for path in apart])
 
@@ -97,11 +99,38 @@ def fetch_resnet(images: Path, folder: Path, batch: int = 10) -> Trained:
 
 
 def predictions(net: Trained, precision: str, device: str | None) -> NDArray[Any]:
+    if precision == PEER:
+        return onnxruntime_predictions(net)
     if precision == "int8":
         flags = [f"--data={net.calibration_data}", *([f"--device={device}"] if device else [])]
         run("recaffe", "quantize", net.model, net.weights, *flags)
     model = recaffe.load(net.model, net.weights, device=device, precision=precision)
     return np.concatenate([model(batch).argmax(1) for batch in net.batches()])
+
+
+def onnxruntime_predictions(net: Trained) -> NDArray[Any]:
+    """From its own quantiser, on the same examples: QDQ, with a step for each output channel."""
+    import onnxruntime
+    from onnxruntime import quantization
+
+    class Examples(quantization.CalibrationDataReader):
+        rows = iter(np.load(net.calibration_data))
+
+        def get_next(self) -> dict[str, Array] | None:
+            row = next(self.rows, None)
+            return None if row is None else {"data": row[None]}
+
+    exact, rounded = (net.model.with_suffix(f".{kind}.onnx") for kind in ("float32", "int8"))
+    recaffe.export_onnx(net.model, net.weights, exact)
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        exact, rounded, Examples(), per_channel=True, activation_type=unsigned
+    )
+    options = onnxruntime.SessionOptions()
+    # Without this its kernels saturate on processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession(rounded, options)
+    return np.concatenate([session.run(None, {"data": x})[0].argmax(1) for x in net.batches()])
 
 
 def compare(net: Trained, precisions: Sequence[str], device: str | None) -> tuple[Table, list[str]]:
@@ -110,6 +139,8 @@ def compare(net: Trained, precisions: Sequence[str], device: str | None) -> tupl
     failures = []
     exact = predictions(net, "float32", device)
     for precision in dict.fromkeys(["float32", *precisions]):
+        if precision == PEER and net.calibration_data.suffix != ".npy":
+            continue
         try:
             classes = exact if precision == "float32" else predictions(net, precision, device)
         except DeviceError as error:
@@ -119,7 +150,7 @@ def compare(net: Trained, precisions: Sequence[str], device: str | None) -> tupl
         if net.labels is not None:
             right, right_before = (100 * float(np.mean(c == net.labels)) for c in (classes, exact))
             row["Accuracy, %"] = right
-            if right_before - right > MOST_POINTS_LOST + 1e-9:
+            if precision != PEER and right_before - right > MOST_POINTS_LOST + 1e-9:
                 failures.append(f"{net.title}: {precision} loses {right_before - right:.2f} points")
     return Table(net.title, list(rows["float32"]), rows, digits=4), failures
 
@@ -130,7 +161,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--images", type=Path, metavar="DIR", help="without it, ResNet-18 is left out")
     add("--data", type=Path, metavar="DIR", default=references.FASHION_MNIST, help="IDX files")
     add("--iterations", type=int, help="of LeNet's training (default: five epochs)")
-    add("--precisions", type=comma_list, default="bf16,int8", help="default: %(default)s")
+    add("--precisions", type=comma_list, default=f"bf16,int8,{PEER}", help="default: %(default)s")
     add("--device", help="default: $RECAFFE_DEVICE, or cpu")
     flags = parser.parse_args(arguments)
     failures = []

@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from recaffe.workflows.databases.features import extract_features
     from recaffe.workflows.databases.imageset import convert_imageset
     from recaffe.workflows.databases.mean import compute_image_mean
+    from recaffe.workflows.evaluate.evaluation import Evaluation
+    from recaffe.workflows.evaluate.run import evaluate
+    from recaffe.workflows.finetune.run import finetune
     from recaffe.workflows.self_check.report import SelfCheck, self_check
     from recaffe.workflows.training import Progress, Training, train
     from recaffe.workflows.tune import tune
@@ -44,6 +47,7 @@ __all__ = [
     "DefinitionError",
     "DeviceError",
     "DivergenceError",
+    "Evaluation",
     "FileError",
     "Model",
     "Progress",
@@ -59,8 +63,10 @@ __all__ = [
     "convert_mnist_data",
     "convert_mnist_siamese_data",
     "deploy",
+    "evaluate",
     "export_onnx",
     "extract_features",
+    "finetune",
     "import_onnx",
     "import_torch",
     "layer",
@@ -78,6 +84,9 @@ _NAMES = {
     "runtime.model": "Model load",
     "workflows.training": "Progress Training train",
     "formats.datasets.lists": "read_lines",
+    "workflows.finetune.run": "finetune",
+    "workflows.evaluate.run": "evaluate",
+    "workflows.evaluate.evaluation": "Evaluation",
     "layers.custom": "layer",
     "convert.deploy": "deploy",
     "convert.export": "export_onnx",

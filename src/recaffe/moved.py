@@ -57,6 +57,7 @@ _MOVED = {
     "export.onnx": "convert.to_onnx",
     "export": "convert",
     "net.memory": "net.plans.footprint",
+    "cli.training_bar": "workflows.training_bar",
     "cli.progress": "progress",
     "inspection.problems": "inspection.diagnostics",
     "api": "runtime",

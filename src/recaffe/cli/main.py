@@ -33,6 +33,8 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "time": (ACTION, "time a net's passes, layers and kernels"),
     "device_query": (ACTION, "list the GPUs"),
     "demo": (OWN, "train LeNet on a sample of Fashion-MNIST"),
+    "finetune": (OWN, "train a classifier on your photos, from a pretrained net"),
+    "evaluate": (OWN, "score a classifier on folders, a list or a database"),
     "deploy": (OWN, "write the deploy definition of a training definition"),
     "classify": (OWN, "classify images, prepared as in training"),
     "quantize": (OWN, "measure the ranges that int8 needs"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from recaffe.formats.atomic import atomic_file, protect_inputs
-from recaffe.formats.caffe.prototxt import to_text
 from recaffe.formats.files import PathLike
 from recaffe.runtime.deploy import deploy_definition
 from recaffe.runtime.nets import open_model, open_net
@@ -25,9 +24,9 @@ def deploy(
     `shape` is that of one item of the first input, which is otherwise read from the data.
     """
     file = open_model(model, level, stages)
-    definition = deploy_definition(file, tuple(shape) if shape else None, batch)
-    open_net(file.with_definition(definition), device="reference")  # Refuses what would not build.
-    text = to_text(definition)
+    file = file.with_definition(deploy_definition(file, tuple(shape) if shape else None, batch))
+    open_net(file, device="reference")  # Refuses what would not build.
+    text = file.as_prototxt()
     if output is not None:
         protect_inputs([model], output)
         with atomic_file(output) as staged:

@@ -163,7 +163,7 @@ def _import(
     results: Mapping[str, Array] | None = None,
 ) -> Imported:
     """`results` are what the source's outputs should be, if something but ONNX says so."""
-    from recaffe.formats.onnx.reader import fixed_sizes
+    from recaffe.formats.onnx.reader import fixed_sizes, metadata_of
     from recaffe.formats.onnx.source import input_shapes
     from recaffe.formats.onnx.walk import convert
 
@@ -187,7 +187,7 @@ def _import(
         expected = _as_model(source, values, feeds, results or {}, job.origin)
         converted = on_reference(draft, feeds, job.origin)
         error = compare(draft, converted, expected, job.origin, job.tolerance)
-    write_draft(draft, job.paths)
+    write_draft(draft, job.paths, metadata_of(source, job.origin))
     names = draft.blob_names()
     ends = ({names[value]: value.shape for value in end} for end in (draft.inputs, draft.outputs))
     return Imported(*job.paths, len(draft.steps), next(ends), next(ends), error)

@@ -60,7 +60,10 @@ def optimize(
     plain = simplify(net, [outputs] if isinstance(outputs, str) else outputs)
     draft = for_bvlc(plain.result, allowed, file.origin) if target == "bvlc" else plain.result
     error = _checked(draft, plain, file.origin, tolerance) if check else None
-    write_draft(draft, paths)
+    # The labels are those of the net's own outputs.
+    write_draft(
+        draft, paths, {k: v for k, v in file.metadata.items() if k != "labels" or not outputs}
+    )
     layers = draft.definition().layer
     if target != "bvlc":
         _warn_of_forks(layers)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from recaffe.formats.atomic import atomic_file, protect_inputs
 from recaffe.formats.caffe.prototxt import to_text
 from recaffe.formats.caffe.weights import write_weights
 from recaffe.formats.draft.model import Draft
 from recaffe.formats.files import PathLike
+from recaffe.formats.metadata import as_comments
 
 
 def output_paths(output: PathLike, inputs: Iterable[PathLike | None]) -> tuple[str, str]:
@@ -20,10 +22,10 @@ def output_paths(output: PathLike, inputs: Iterable[PathLike | None]) -> tuple[s
     return paths
 
 
-def write_draft(draft: Draft, paths: tuple[str, str]) -> None:
+def write_draft(draft: Draft, paths: tuple[str, str], metadata: Mapping[str, Any]) -> None:
     definition = draft.definition()
     weights = [step.weights for step in draft.steps] + [[]]  # It may end with a Silence.
     layers = [(layer, own, None) for layer, own in zip(definition.layer, weights, strict=False)]
     with atomic_file(paths[0]) as staged:
-        staged.write_text(to_text(definition), "utf-8")
+        staged.write_text(as_comments(metadata) + to_text(definition), "utf-8")
         write_weights(paths[1], draft.name, layers)

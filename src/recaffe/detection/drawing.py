@@ -3,29 +3,19 @@
 from __future__ import annotations
 
 import colorsys
-import functools
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from recaffe.detection.results import Detections
-from recaffe.errors import FileError
 from recaffe.formats.files import PathLike
 from recaffe.vision.decode import Pixels
+from recaffe.vision.fonts import open_font
 
 # Hues this far apart never repeat, and neighbours differ well.
 _GOLDEN_RATIO = 0.618034
-
-
-@functools.lru_cache(maxsize=8)
-def _font(path: str | None, size: int) -> Any:
-    try:
-        return ImageFont.load_default(size) if path is None else ImageFont.truetype(path, size)
-    except OSError:
-        raise FileError(f"{path}: this is missing, or not a TrueType or OpenType font.") from None
 
 
 def draw(
@@ -37,7 +27,7 @@ def draw(
     """A copy of a (height, width, 3) image. The built-in font has only Latin letters."""
     picture = Image.fromarray(np.ascontiguousarray(image))
     pen, size = ImageDraw.Draw(picture), max(11, min(picture.size) // 32)
-    letters, tall = _font(os.fspath(font) if font else None, size), size * 4 // 3
+    letters, tall = open_font(os.fspath(font) if font else None, size), size * 4 // 3
     # The best comes last, and so lies on top.
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
     for (left, top, right, bottom), score, label in reversed(list(rows)):

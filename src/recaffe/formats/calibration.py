@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import zlib
 from typing import Any, NamedTuple
 
 from recaffe.errors import FileError
 from recaffe.formats.atomic import atomic_file
 from recaffe.formats.files import PathLike, decode_text, read_bytes, reading
+from recaffe.graph.passes.rounding import MOST_CORRELATION, Refinement, refined, refinement_of
 
 Range = tuple[float, float]
 
@@ -37,15 +39,23 @@ def checksum(weights: PathLike) -> int:
 
 
 def write_calibration(path: PathLike, calibration: Calibration) -> None:
-    ranges = {name: {"low": low, "high": high} for name, (low, high) in calibration.ranges.items()}
+    layers = {name: _entry(ends) for name, ends in calibration.ranges.items()}
     record = {
         "format": _FORMAT,
         "version": _VERSION,
         "weights_crc32": calibration.weights_crc32,
-        "layers": ranges,
+        "layers": layers,
     }
+    text = json.dumps(record, indent=2, ensure_ascii=False)
+    # A list of numbers takes one line. A line break inside a name is escaped, so cannot match.
+    text = re.sub(r"\[\n[^]]*]", lambda match: "".join(match[0].split()), text)
     with atomic_file(path) as staged:
-        staged.write_text(json.dumps(record, indent=2, ensure_ascii=False) + "\n", "utf-8")
+        staged.write_text(text + "\n", "utf-8")
+
+
+def _entry(ends: Range) -> dict[str, Any]:
+    optional = refinement_of(ends)._asdict()
+    return {"low": ends[0], "high": ends[1], **{k: v for k, v in optional.items() if v}}
 
 
 def read_calibration(path: PathLike) -> Calibration:
@@ -66,8 +76,29 @@ def read_calibration(path: PathLike) -> Calibration:
     for name, entry in layers.items():
         if not _is_range(entry):
             raise refusal(f"layer {name!r} needs a low of 0 or less and a larger high of 0 or more")
-    ranges = {name: (float(entry["low"]), float(entry["high"])) for name, entry in layers.items()}
-    return Calibration(ranges, crc)
+        if not _is_refinement(entry):
+            raise refusal(
+                f"layer {name!r} needs means that are numbers, shares over 0, and a correlation "
+                f"from 0 to {MOST_CORRELATION}"
+            )
+    return Calibration({name: _range(entry) for name, entry in layers.items()}, crc)
+
+
+def _range(entry: dict[str, Any]) -> Range:
+    means, shares = (tuple(map(float, entry.get(key, ()))) for key in ("means", "shares"))
+    refinement = Refinement(
+        means, shares, float(entry.get("correlation", 0)), bool(entry.get("stays_float"))
+    )
+    return refined(float(entry["low"]), float(entry["high"]), refinement)
+
+
+def _is_refinement(entry: dict[str, Any]) -> bool:
+    try:
+        means, shares, correlation, _ = refinement_of(_range(entry))
+    except (TypeError, ValueError):
+        return False
+    are_finite = all(abs(value) < _LARGEST_FLOAT for value in means + shares)
+    return are_finite and min(shares, default=1) > 0 and 0 <= correlation <= MOST_CORRELATION
 
 
 def _is_range(entry: Any) -> bool:

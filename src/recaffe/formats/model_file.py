@@ -6,14 +6,16 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from recaffe.errors import FileError
-from recaffe.formats.caffe.prototxt import read_net
+from recaffe.formats.caffe.prototxt import read_net, to_text
 from recaffe.formats.caffe.schema import Message
 from recaffe.formats.caffe.weights import StoredLayer, read_weights
 from recaffe.formats.files import PathLike
+from recaffe.formats.metadata import as_comments, read_comments
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,22 @@ class ModelFile:
     own_weights: Sequence[StoredLayer] | None = None
     # By input and axis, the sizes that the file leaves free but that these layers depend on.
     fixed_sizes: Mapping[str, Mapping[int, int]] = dataclasses.field(default_factory=dict)
+    # The classes' names, where the file gives them.
+    labels: Sequence[str] = dataclasses.field(default=(), kw_only=True)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What a file that is made from this one should carry on, as `formats.metadata` has it."""
+        settings = {name: getattr(self.images, name) for name in self.images.given}
+        return settings | ({"labels": list(self.labels)} if self.labels else {})
+
+    def with_metadata(self, metadata: Mapping[str, Any]) -> ModelFile:
+        settings = {name: value for name, value in metadata.items() if name != "labels"}
+        labels = tuple(metadata.get("labels", ()))
+        return dataclasses.replace(self, images=ImageSettings(**settings), labels=labels)
+
+    def as_prototxt(self) -> str:
+        return as_comments(self.metadata) + to_text(self.definition)
 
     def for_shapes(self, shapes: Mapping[str, Sequence[int]]) -> ModelFile:
         """The model whose layers suit these input shapes, where "" is the first input."""
@@ -77,4 +95,4 @@ class ModelFile:
 
 def read_model(path: str) -> ModelFile:
     """The reader of Caffe's own models."""
-    return ModelFile(path, read_net(path))
+    return ModelFile(path, read_net(path)).with_metadata(read_comments(path))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from recaffe.errors import FileError, UsageError
 from recaffe.formats.calibration import Range, beside, checksum, read_calibration
 from recaffe.formats.files import PathLike
+from recaffe.graph.passes.rounding import refinement_of
 from recaffe.layers.convolution import Convolution
 from recaffe.layers.inner_product import InnerProduct
 from recaffe.net.wiring.wired_layer import WiredLayer
@@ -61,4 +62,5 @@ def _for_these(
         )
     if absent:
         logger.warning("%s has no range for %s, which will not be int8.", path, ", ".join(absent))
-    return {name: ranges[name] for name in names if name in ranges}
+    present = [name for name in names if name in ranges]
+    return {name: ranges[name] for name in present if not refinement_of(ranges[name]).stays_float}

@@ -25,6 +25,8 @@ def is_picture(given: Any, usual: Shape) -> bool:
 
 def pictures_in(given: Any, usual: Shape) -> Sequence[Any] | None:
     """The pictures, if it is one or a batch. Bytes in the input's own layout are numbers."""
+    if isinstance(given, np.ndarray) and given.dtype.kind == "f":
+        return None
     if is_picture(given, usual):
         return [given]
     is_batch = isinstance(given, list | tuple) or (

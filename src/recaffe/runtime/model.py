@@ -73,7 +73,9 @@ def load(
         predicting = deployed(file, prepare().shape if reshapes else item)
     options = Options(precision, threads=threads)
     net = open_trained(predicting, weights, device=device, options=options, calibration=calibration)
-    loaded = Model(LoadedModel(net, [outputs] if isinstance(outputs, str) else outputs), prepare)
+    loaded = Model(
+        LoadedModel(net, [outputs] if isinstance(outputs, str) else outputs), prepare, file.labels
+    )
     if settings.given:
         loaded.read_images([])  # A wrong setting is reported now, and not at the first picture.
     return loaded
@@ -82,7 +84,14 @@ def load(
 class Model:
     """What `recaffe.load` returns. Any number of threads may call it at the same time."""
 
-    def __init__(self, loaded: LoadedModel, prepare: Callable[[Shape], Preparation]) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        prepare: Callable[[Shape], Preparation],
+        labels: Sequence[str] = (),
+    ) -> None:
+        #: The classes' names, if the model's file gives them.
+        self.labels = list(labels)
         self._loaded, self._prepare = loaded, prepare
         self._known_preparation: Preparation | None = None
         self._lock = threading.Lock()

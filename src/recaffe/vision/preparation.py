@@ -87,7 +87,7 @@ class Preparation:
         # The shape of each result.
         self.shape = (channels, *self._size)
         self.has_letterbox = bool(settings.letterbox)
-        self._arrays_are_rgb, self._is_rgb = arrays_are_rgb, bool(settings.rgb)
+        self._arrays_are_rgb, self.is_rgb = arrays_are_rgb, bool(settings.rgb)
         self._decoder = Decoder(channels, stored_size)
         if not all(self._size):
             raise UsageError("the input has no height and width of its own; give a size")
@@ -97,11 +97,11 @@ class Preparation:
             )
         if size and crop and (size[0] < crop[0] or size[1] < crop[1]):
             raise UsageError(f"the crop {crop} does not fit in the size {size}")
-        self._mean = self._cropped_mean(settings.mean, stored_size)
+        self.mean = self._cropped_mean(settings.mean, stored_size)
         std = _by_channel("std", 1 if settings.std is None else settings.std, channels)
         if not (std > 0).all():
             raise UsageError(f"std must be positive, not {settings.std!r}")
-        self._scale = np.float32(1 if settings.scale is None else settings.scale) / std
+        self.scale = np.float32(1 if settings.scale is None else settings.scale) / std
 
     def __call__(self, image: ImageLike) -> Prepared:
         """The host's half, for one picture. Any thread may call it."""
@@ -160,10 +160,10 @@ class Preparation:
             x = fn.where(_inside(placements, self._size), x, _BAR)
 
         def normalized(part: Tensor, wanted: slice) -> Tensor:
-            mean, scale = (part.graph.constant(a[None, wanted]) for a in (self._mean, self._scale))
+            mean, scale = (part.graph.constant(a[None, wanted]) for a in (self.mean, self.scale))
             return normalize(part, mean, scale)
 
-        if self._is_rgb == self._arrays_are_rgb or channels == 1:
+        if self.is_rgb == self._arrays_are_rgb or channels == 1:
             return normalized(x, slice(None))
         planes = [normalized(x.slice(1, 2 - c, 3 - c), slice(c, c + 1)) for c in range(3)]
         return fn.concatenate(planes, 1)
@@ -174,10 +174,10 @@ class Preparation:
 
     def floats_of(self, prepared: Prepared) -> NDArray[np.float32]:
         pixels, (top, left, height, width), _ = prepared
-        x = pixels[:: 1 if self._is_rgb == self._arrays_are_rgb else -1].astype(np.float32)
+        x = pixels[:: 1 if self.is_rgb == self._arrays_are_rgb else -1].astype(np.float32)
         if self.has_letterbox:
             x[:, :top] = x[:, top + height :] = x[:, :, :left] = x[:, :, left + width :] = _BAR
-        return normalize(x, self._mean, self._scale)
+        return normalize(x, self.mean, self.scale)
 
     def _place(self, size: Size) -> Placement:
         (rows, columns), (height, width) = size, self._size

@@ -9,9 +9,9 @@ import functools
 from recaffe.cli.flags import Parser
 from recaffe.cli.log import logging_to
 from recaffe.cli.shared import devices, models
-from recaffe.cli.training_bar import training_bar
 from recaffe.solver import signals
 from recaffe.workflows.launch import TrainingJob, launch
+from recaffe.workflows.training_bar import training_bar
 
 
 def add_flags(parser: Parser) -> None:

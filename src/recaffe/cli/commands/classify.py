@@ -1,7 +1,7 @@
 """Classify image files, prepared exactly as the model's were in training.
 
 A training definition gives the size, colour, mean, crop and scale, with the data that it names.
-For a deploy definition, give them as flags.
+A plain deploy definition needs them as flags.
 """
 
 import argparse
@@ -10,9 +10,8 @@ import math
 import os
 
 from recaffe.cli.flags import Parser, at_least
-from recaffe.cli.shared import devices, images, model_files, models
-from recaffe.errors import DivergenceError, UsageError
-from recaffe.runtime.model import load
+from recaffe.cli.shared import classifiers, images, model_files
+from recaffe.errors import DivergenceError
 from recaffe.vision.folders import image_files
 from recaffe.workflows.classify import best, class_count, labels_for, scored
 
@@ -22,36 +21,18 @@ QUIET = True
 def add_flags(parser: Parser) -> None:
     model_files.add_model_and_weights(parser, "a training or deploy definition")
     images.add_arguments(parser)
-    parser.add_argument("--labels", metavar="FILE", help="the classes' names, one a line")
     parser.add_argument("--top", type=at_least(1), default=3, help="classes to show for an image")
     parser.add_switch("json", "print a line of JSON for each image")
-    parser.add_argument("--output", metavar="BLOB", help="the scores, if there are several outputs")
-    parser.add_argument(
-        "--shape", type=images.shape, metavar="C,H,W", help="the records', if the data is gone"
-    )
-    images.add_preparation_flags(parser)
-    models.add_state_flags(parser)
-    devices.add_flags(parser)
+    classifiers.add_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
     model_files.settle_weights(flags, "images")
-    if flags.shape and len(flags.shape) != 3:
-        raise UsageError("--shape takes channels, height and width, as in --shape=3,256,256.")
-    model = load(
-        flags.model,
-        flags.weights,
-        device=devices.one_device(flags),
-        precision=flags.precision,
-        outputs=flags.output,
-        level=flags.level,
-        stages=flags.stage,
-        shape=flags.shape,
-        **images.preparation(flags),
-    )
-    model.read_images([])  # Refuses a model that does not say how images are prepared.
+    model = classifiers.load(flags, flags.precision)
     count = class_count(model, flags.model)
-    names = labels_for(flags.labels, count) if flags.labels else [*map(str, range(count))]
+    names = labels_for(flags.labels, count) if flags.labels else model.labels
+    if len(names) != count:
+        names = [*map(str, range(count))]
 
     files = image_files(flags.images)
     widths = max(len(_shown(file)) for file in files), min(max(map(len, names)), 24)

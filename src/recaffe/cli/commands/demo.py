@@ -7,9 +7,9 @@ from pathlib import Path
 
 from recaffe.cli.flags import Parser, at_least
 from recaffe.cli.shared import devices
-from recaffe.cli.training_bar import training_bar
 from recaffe.demo import datasets, lenet
 from recaffe.solver.solver import Solver
+from recaffe.workflows.training_bar import training_bar
 
 QUIET = True
 

@@ -20,12 +20,24 @@ QUIET = True
 def add_flags(parser: Parser) -> None:
     model_files.add_flags(parser, trained=True)
     parser.add_argument("output", metavar="OUT.onnx", help="the file to write")
+    parser.add_argument(
+        "--precision",
+        choices=("float32", "int8"),
+        default="float32",
+        help="int8 writes a QDQ model",
+    )
+    parser.add_argument(
+        "--calibration", metavar="FILE", help="for int8 (default: WEIGHTS.calibration)"
+    )
     parser.add_switch("fixed_batch", "keep the definition's batch size, as some toolchains need")
 
 
 def run(flags: argparse.Namespace) -> None:
     model_files.settle_weights(flags, "output")
-    where = model_files.keywords(flags)
+    where = model_files.keywords(flags) | {
+        "precision": flags.precision,
+        "calibration": flags.calibration,
+    }
     model = export_onnx(
         flags.model, flags.weights, flags.output, fixed_batch=flags.fixed_batch, **where
     )

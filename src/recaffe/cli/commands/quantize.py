@@ -18,6 +18,12 @@ def add_flags(parser: Parser) -> None:
     model_files.add_model_and_weights(parser)
     add("--data", metavar="PATH", help="a database, a folder of images, or a .npy or .npz file")
     add("--samples", type=at_least(1), default=256, help="how many examples to use")
+    add(
+        "--float_share",
+        type=float,
+        default=0.1,
+        help="of the work, for sensitive layers to stay in float",
+    )
     add("--output", metavar="FILE", help="by default WEIGHTS.calibration, where int8 looks")
     images.add_preparation_flags(parser)
     add("--device", help="cpu, reference, opencl:N or cuda:N ($RECAFFE_DEVICE)")
@@ -32,6 +38,7 @@ def run(flags: argparse.Namespace) -> None:
         flags.weights,
         flags.data,
         samples=flags.samples,
+        float_share=flags.float_share,
         output=flags.output,
         device=flags.device,
         level=flags.level,

@@ -18,11 +18,14 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--batch", type=at_least(1), default=16, help="images in one pass")
 
 
-def add_preparation_flags(parser: Parser) -> None:
+def add_preparation_flags(parser: Parser, *, geometry: bool = True) -> None:
     group = parser.add_argument_group("preparing images, where the model's files do not say how")
     add = group.add_argument
-    add("--resize", type=shape, metavar="H,W", help="or the shorter side (default: the input's)")
-    add("--crop", type=shape, metavar="H,W", help="or one side: the centre that is kept")
+    if geometry:
+        add(
+            "--resize", type=shape, metavar="H,W", help="or the shorter side (default: the input's)"
+        )
+        add("--crop", type=shape, metavar="H,W", help="or one side: the centre that is kept")
     add("--mean_file", metavar="FILE", help="a mean image to subtract")
     add("--mean_value", type=numbers, metavar="B,G,R", help="or one value, or one a channel")
     add("--scale", type=float, help="what to multiply by afterwards")
@@ -35,6 +38,8 @@ def preparation(flags: argparse.Namespace) -> dict[str, Any]:
     """Those flags, as `recaffe.load` takes them."""
     if flags.mean_file and flags.mean_value:
         raise UsageError("give --mean_file or --mean_value, but not both")
-    size = flags.resize[0] if flags.resize and len(flags.resize) == 1 else flags.resize
-    same = {name: getattr(flags, name) for name in ("crop", "scale", "std", "rgb")}
-    return {"size": size, "mean": flags.mean_file or flags.mean_value, **same}
+    settings = {name: getattr(flags, name) for name in ("scale", "std", "rgb")}
+    if "resize" in flags:
+        is_side = flags.resize and len(flags.resize) == 1
+        settings |= {"size": flags.resize[0] if is_side else flags.resize, "crop": flags.crop}
+    return {"mean": flags.mean_file or flags.mean_value, **settings}

@@ -14,14 +14,20 @@ from recaffe.convert.to_onnx.probes import Probes
 from recaffe.convert.to_onnx.tracing import InputAxis, check_exportable
 from recaffe.convert.to_onnx.translate import Translator
 from recaffe.errors import DefinitionError
+from recaffe.formats.calibration import Range
 from recaffe.layers.recurrent import Recurrent
 from recaffe.net.net import Net
 
 logger = logging.getLogger(__name__)
 
 
-def to_onnx(net: Net, *, dynamic_batch: bool = True) -> onnx.ModelProto:
-    """The forward pass of a TEST net whose tops all come from Input layers and weights."""
+def to_onnx(
+    net: Net, *, dynamic_batch: bool = True, ranges: Mapping[str, Range] | None = None
+) -> onnx.ModelProto:
+    """The forward pass of a TEST net whose tops all come from Input layers and weights.
+
+    The layers that have `ranges` are written in int8.
+    """
     check_exportable(net)
     if stateful := [repr(wired.name) for wired in net.layers if wired.states]:
         logger.warning(
@@ -32,10 +38,10 @@ def to_onnx(net: Net, *, dynamic_batch: bool = True) -> onnx.ModelProto:
     obstacle = None
     for free_axes in _ways_to_batch(net) if dynamic_batch else ():
         try:
-            return Translator(net, Probes(net, free_axes)).model()
+            return Translator(net, Probes(net, free_axes), ranges or {}).model()
         except DefinitionError as error:
             obstacle = error
-    model = Translator(net, Probes(net, {})).model()
+    model = Translator(net, Probes(net, {}), ranges or {}).model()
     if obstacle:
         logger.warning("The batch size is fixed, because at another: %s", obstacle)
     return model

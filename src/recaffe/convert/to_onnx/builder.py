@@ -97,6 +97,12 @@ class Builder:
             self._arrays[self._shared[key].name] = array
         return self._shared[key]
 
+    def raw(self, array: np.ndarray[Any, Any]) -> Value:
+        """A constant that keeps its own type."""
+        name = self._fresh("constant")
+        self._arrays[name] = array
+        return Value(self, name)
+
     @property
     def constant_bytes(self) -> int:
         return sum(array.nbytes for array in self._arrays.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from recaffe.convert.constants import Constants
-from recaffe.convert.to_onnx import spatial
+from recaffe.convert.to_onnx import qdq, spatial
 from recaffe.convert.to_onnx.builder import BOOL, FLOAT, INT64, OPSET, Builder, Operand, Value
 from recaffe.convert.to_onnx.hosts import host_rule
 from recaffe.convert.to_onnx.idioms import Biased, Mean, MeanPool, Operator
@@ -19,6 +19,7 @@ from recaffe.convert.to_onnx.probes import Line, Probes, Size, Unsteady, place
 from recaffe.convert.to_onnx.sizes import Sizes
 from recaffe.convert.to_onnx.tracing import HostCall, output_names
 from recaffe.errors import DefinitionError
+from recaffe.formats.calibration import Range
 from recaffe.graph import ops
 from recaffe.graph.scalar import Expression
 from recaffe.graph.tensor import Node, Tensor, broadcast_shape
@@ -33,8 +34,8 @@ _TO_THE_END = np.iinfo(np.int64).max
 
 
 class Translator:
-    def __init__(self, net: Net, probes: Probes) -> None:
-        self._net, self._probes = net, probes
+    def __init__(self, net: Net, probes: Probes, ranges: Mapping[str, Range]) -> None:
+        self._net, self._probes, self._ranges = net, probes, ranges
         # An output computed in place on an input cannot share its name.
         self._outputs = [f"{n}_out" if n in net.inputs else n for n in output_names(net)]
         self._g = g = Builder([*net.inputs, *self._outputs])
@@ -100,7 +101,7 @@ class Translator:
     def _translate(self, twins: Sequence[Node]) -> Sequence[Value]:
         g, node = self._g, twins[0]
         op, y = node.op, node.outputs[0]
-        inputs = [self._value(value) for value in node.inputs]
+        inputs = self._quantized(node) or [self._value(value) for value in node.inputs]
         match op:
             case ops.Constant():
                 return [self._sizes.table(_arrays(twins))]
@@ -144,6 +145,17 @@ class Translator:
                 return [self._scatter(node, axes, inputs)]
             case windowed:
                 return self._slide(windowed, node, inputs)
+
+    def _quantized(self, node: Node) -> list[Value] | None:
+        """The operands in int8, if the node is a calibrated layer's product."""
+        core = node.op.core if isinstance(node.op, Biased) else node.op
+        if not isinstance(core, qdq.PRODUCTS) or self._g.scope not in self._ranges:
+            return None
+        x, *weights = node.inputs
+        if x in self._constants or not all(value in self._constants for value in weights):
+            return None
+        arrays, ends = [self._constants[value] for value in weights], self._ranges[self._g.scope]
+        return qdq.quantized_operands(self._g, core, self._value(x), x.shape[1], arrays, ends)
 
     def _slide(self, op: ops.Op, node: Node, inputs: list[Value]) -> Sequence[Value]:
         g, x = self._g, inputs[0]

@@ -6,11 +6,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from recaffe.errors import DefinitionError, UsageError
 from recaffe.formats.draft.model import Draft
+from recaffe.formats.metadata import read_properties
 from recaffe.formats.model_file import ModelFile
 from recaffe.graph.ops import Shape
 
@@ -35,20 +37,25 @@ class OnnxFile(ModelFile):
         return self if self.source is None else from_model(self.source, self.origin, shapes)
 
 
-def read_model(path: str) -> OnnxFile:
+def read_model(path: str) -> ModelFile:
     return from_model(read_onnx(path), path)
 
 
 def from_model(
     model: ModelProto, origin: str, given: Mapping[str, Sequence[int]] | None = None
-) -> OnnxFile:
+) -> ModelFile:
     shapes = input_shapes(model, origin, given)
     draft = convert(model, origin, shapes).draft
     draft.name = Path(origin).stem
     file = OnnxFile(origin, draft.definition(), own_weights=draft.stored_weights())
     if fixed := fixed_sizes(model, origin, draft, shapes):
-        return dataclasses.replace(file, source=model, fixed_sizes=fixed)
-    return file
+        file = dataclasses.replace(file, source=model, fixed_sizes=fixed)
+    return file.with_metadata(metadata_of(model, origin))
+
+
+def metadata_of(model: ModelProto, origin: str) -> dict[str, Any]:
+    """The labels and the preparation that `recaffe export` has put in it."""
+    return read_properties({entry.key: entry.value for entry in model.metadata_props}, origin)
 
 
 def fixed_sizes(

@@ -1,0 +1,117 @@
+"""`recaffe.finetune` beside PyTorch with the same recipe, from the photos to the best weights.
+
+python -m benchmarks.finetune PHOTOS --epochs 3 --size 128
+
+Each runs whole in a process of its own, in turn. Both use the same split and the same records.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.report import Table
+
+BATCH, RATE = 16, 1e-4
+
+
+def with_recaffe(flags: argparse.Namespace, folder: str) -> float:
+    import recaffe
+
+    settings = {"epochs": flags.epochs, "size": flags.size, "seed": flags.seed}
+    return recaffe.finetune(flags.photos, folder, batch=BATCH, rate=RATE, **settings).accuracy
+
+
+def with_pytorch(flags: argparse.Namespace, folder: str) -> float:
+    """Eager, channels last, with fused Adam, and the decoded photos held in memory."""
+    import numpy as np
+    import timm
+    import torch
+
+    from recaffe.data.threads import map_on_threads
+    from recaffe.formats.model_file import ImageSettings
+    from recaffe.vision.folders import class_folders
+    from recaffe.vision.preparation import Preparation
+    from recaffe.workflows.finetune.photos import Photo, split
+    from recaffe.workflows.finetune.surgery import HEAD_RATE
+
+    torch.manual_seed(flags.seed)
+    classes, size, side = class_folders(flags.photos), flags.size, round(flags.size * 8 / 7)
+    prepare = Preparation(ImageSettings(size=side), (3, side, side))
+
+    def read(photos: list[Photo]) -> tuple[torch.Tensor, torch.Tensor]:
+        images = list(map_on_threads(lambda photo: prepare(photo.path).pixels[::-1], photos))
+        return torch.from_numpy(np.array(images)), torch.tensor([photo.label for photo in photos])
+
+    (images, labels), (test_images, test_labels) = map(read, split(classes, 0.2, flags.seed))
+    # In evaluation mode BatchNorm keeps its statistics, as ours does.
+    net = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(classes)).eval()
+    net = net.to(memory_format=torch.channels_last)
+    torch.nn.init.normal_(net.fc.weight, std=0.01)
+    mean, std = (255 * torch.tensor(net.pretrained_cfg[k])[:, None, None] for k in ("mean", "std"))
+    body = [weight for name, weight in net.named_parameters() if not name.startswith("fc.")]
+    groups = [{"params": body}, {"params": net.fc.parameters(), "lr": RATE * HEAD_RATE}]
+    optimizer = torch.optim.Adam(groups, RATE, fused=True)
+    an_epoch = -(-len(images) // BATCH)
+    schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, an_epoch * flags.epochs)
+
+    def scores(pixels: torch.Tensor) -> torch.Tensor:
+        return net(((pixels - mean) / std).contiguous(memory_format=torch.channels_last))
+
+    def augmented(image: torch.Tensor) -> torch.Tensor:
+        top, left = torch.randint(side - size + 1, (2,)).tolist()
+        crop = image[:, top : top + size, left : left + size]
+        return crop.flip(2) if torch.rand(()) < 0.5 else crop
+
+    best, centre = 0.0, slice((side - size) // 2, (side + size) // 2)
+    for iteration in range(an_epoch * flags.epochs):
+        rows = torch.arange(iteration * BATCH, (iteration + 1) * BATCH) % len(images)
+        batch = torch.stack([augmented(image) for image in images[rows]])
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(scores(batch), labels[rows]).backward()
+        optimizer.step()
+        schedule.step()
+        if (iteration + 1) % an_epoch == 0:
+            with torch.no_grad():
+                parts = test_images[..., centre, centre].split(BATCH)
+                answers = torch.cat([scores(part).argmax(1) for part in parts])
+            if (accuracy := (answers == test_labels).float().mean().item()) > best:
+                best = accuracy
+                torch.save(net.state_dict(), Path(folder, "best.pt"))
+    return best
+
+
+ENGINES = {"recaffe": with_recaffe, "PyTorch": with_pytorch}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.finetune", description=__doc__)
+    parser.add_argument("photos", help="a folder of class folders")
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--engine", choices=ENGINES, help="run this one here, and print its accuracy"
+    )
+    flags = parser.parse_args()
+    if flags.engine:
+        with tempfile.TemporaryDirectory() as folder:
+            print(json.dumps(ENGINES[flags.engine](flags, folder)))
+        return
+    rows = {}
+    for name in ENGINES:
+        command = [sys.executable, "-m", "benchmarks.finetune", *sys.argv[1:], "--engine", name]
+        started = time.perf_counter()
+        done = subprocess.run(command, check=True, stdout=subprocess.PIPE)
+        seconds = time.perf_counter() - started
+        rows[name] = {"Seconds": seconds, "Best accuracy, %": 100 * json.loads(done.stdout)}
+    print(Table("Fine-tuning ResNet-18", ["Seconds", "Best accuracy, %"], rows).markdown())
+
+
+if __name__ == "__main__":
+    main()
