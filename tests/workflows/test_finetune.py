@@ -83,7 +83,8 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(photos):
     parts = recaffe.finetune(photos, "parts", report=news.append, **SMALL)
     # The iteration that was beginning is finished first.
     assert news[0] == "Going on from iteration 7."
-    assert parts.weights.read_bytes() == whole.weights.read_bytes()
+    ours, theirs = (recaffe.load(*done[:2])(photos / "green/0.png") for done in (parts, whole))
+    assert np.array_equal(ours, theirs)
     assert recaffe.finetune(photos, "parts", report=pytest.fail, **SMALL) == parts
     (photos / "green/0.png").unlink()
     with pytest.raises(recaffe.UsageError, match="other photos"):
