@@ -90,6 +90,10 @@ def _stored_shape(layer: Message, origin: str) -> Shape:
         source = open_source(layer, origin).layers[0]
     except FileError as error:
         shape = stated_shape(layer, origin)
+        listed = layer.image_data_param
+        if shape and listed.new_height:
+            # The settings' own shape is the one after any second resize.
+            return shape[0], listed.new_height, listed.new_width
         if shape and all(shape):
             return shape
         raise UsageError(

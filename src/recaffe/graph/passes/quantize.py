@@ -17,6 +17,8 @@ from recaffe.graph.passes.rounding import refinement_of, round_weights
 from recaffe.graph.tensor import Function, Node, Tensor
 
 _PRODUCTS = (ops.Convolution, ops.ConvolutionDataGradient, ops.MatrixProduct)
+# These give the same bytes whether they come before the rounding or after it.
+_MOVES = (ops.Concat, ops.MaxPool, ops.Permute, ops.Reshape)
 
 
 class Code(NamedTuple):
@@ -64,7 +66,7 @@ def quantize(
 
     def rule(node: Node) -> Tensor | None:
         y = node.outputs[0]
-        if isinstance(node.op, ops.Concat | ops.MaxPool | ops.Reshape) and len(node.outputs) == 1:
+        if isinstance(node.op, _MOVES) and len(node.outputs) == 1:
             producers[y] = node
         if y not in wanted:
             return None
