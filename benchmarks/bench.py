@@ -8,6 +8,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,7 @@ from benchmarks import nets
 from benchmarks.family_nets import FAMILY_NETS
 from benchmarks.files import SGD, Files, Job
 from benchmarks.processes import EngineError, Host, Worker, alternate, run
+from recaffe.cores import thread_count
 from tests.support import references
 from tests.support.numbers import relative_error
 
@@ -189,6 +191,37 @@ class Bench:
             elif worker.seconds <= best.get(contender.label, worker).seconds:
                 best[contender.label] = worker
         return best
+
+    def races(
+        self, title: str, contenders: Sequence[Contender], jobs: Sequence[Job], rounds: int
+    ) -> Iterator[tuple[Job, dict[str, Worker]]]:
+        """A `race` for each job. On many cores several jobs start at once, before any is timed."""
+        together = max(thread_count() // 2, 1)
+
+        def start_all(job: Job) -> dict[Contender, Future[Worker]]:
+            with ThreadPoolExecutor(1) as in_turn:
+                return {each: in_turn.submit(self.start, each, job) for each in contenders}
+
+        for first in range(0, len(jobs), together):
+            group = jobs[first : first + together]
+            with ThreadPoolExecutor(together) as threads:
+                started = list(threads.map(start_all, group))
+            with ExitStack() as stack:
+                for future in [future for workers in started for future in workers.values()]:
+                    if not future.exception():
+                        stack.enter_context(future.result())
+                for job, workers in zip(group, started, strict=True):
+                    yield (
+                        job,
+                        self.race(
+                            f"{title}: {job}",
+                            contenders,
+                            lambda each, workers=workers: workers[each].result(),
+                            rounds=rounds,
+                            seconds=self.seconds,
+                            compare=not job.train,
+                        ),
+                    )
 
     @cached_property
     def peak_flops(self) -> float:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -39,22 +39,22 @@ class FamilySuite:
         labels = [contender.label for contender in contenders]
         title = f"{self.precision}, " + (f"{callers} callers" if callers else "batch 1")
 
-        def seconds(name: str) -> dict[str, float]:
-            start = partial(bench.start, job=Job(name, train=False))
-            best = bench.race(
-                f"{title}: {name}", contenders, start, rounds=5, seconds=bench.seconds, compare=True
-            )
-            calls = callers * CALLS_A_CALLER or 1
-            return {label: worker.seconds / calls for label, worker in best.items()}
-
-        peak = nets.flops(PEAK, False) / min(seconds(PEAK).values(), default=math.inf)
+        jobs = [
+            Job(name, False) for name in (PEAK, *HELD_OUT, *FITTED) if name in (PEAK, *bench.nets)
+        ]
+        calls = callers * CALLS_A_CALLER or 1
+        seconds = {
+            job.name: {label: worker.seconds / calls for label, worker in best.items()}
+            for job, best in bench.races(title, contenders, jobs, rounds=5)
+        }
+        peak = nets.flops(PEAK, False) / min(seconds[PEAK].values(), default=math.inf)
         bandwidth = memory_bandwidth(cores)
         peaks = f"peaks {peak / 1e9:,.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s"
         for group, names in (("Held out", HELD_OUT), ("Fitted", FITTED)):
             columns = [*labels, "Ratio", "Arithmetic, %", "Memory, %"]
             table = Table(f"{group}, {title}: milliseconds an image ({peaks})", columns)
             for name in [name for name in names if name in bench.nets]:
-                times = seconds(name)
+                times = seconds[name]
                 ours, peers = times.get(labels[0]), [times.get(label, 0) for label in labels[1:]]
                 row: Row = {label: 1e3 * value for label, value in times.items()}
                 row["Ratio"] = ratio(min(peers, default=0), ours)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 from benchmarks import nets
 from benchmarks.bench import CAFFE, RECAFFE, Bench, Contender, pytorch_layouts
@@ -34,17 +33,9 @@ class StepSuite:
             f"float32 peak of {bench.peak_flops / 1e9:.0f} GFLOP/s",
             ["GFLOP", *labels],
         )
-        for name in bench.workloads:
-            job = Job(name, self.train, self.batch)
-            row, flops = str(job), nets.flops(**vars(job))
-            best = bench.race(
-                f"{self.title}: {row}",
-                ours + peers,
-                partial(bench.start, job=job),
-                rounds=self.rounds,
-                seconds=bench.seconds,
-                compare=not self.train,
-            ).items()
+        jobs = [Job(name, self.train, self.batch) for name in bench.workloads]
+        for job, workers in bench.races(self.title, ours + peers, jobs, self.rounds):
+            row, flops, best = str(job), nets.flops(**vars(job)), workers.items()
             times.rows[row] = {label: 1e3 * worker.seconds for label, worker in best}
             memory.rows[row] = {label: megabytes(worker.peak_bytes) for label, worker in best}
             shares.rows[row] = {"GFLOP": flops / 1e9} | {
