@@ -19,7 +19,7 @@ from recaffe.graph import ops
 from recaffe.graph.passes.fold import fold_affine, fold_transposes
 from recaffe.graph.passes.fuse import fuse
 from recaffe.graph.passes.hoist import prepared_values
-from recaffe.graph.passes.layout import LayoutRules, Step, lay_out
+from recaffe.graph.passes.layout import Layout, LayoutRules, Step, lay_out
 from recaffe.graph.passes.memory import plan_memory
 from recaffe.graph.passes.products import as_products
 from recaffe.graph.passes.prune import prune, share_repeats, signature
@@ -100,6 +100,10 @@ class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
 
     @abstractmethod
     def takes_epilogue(self, node: Node) -> bool: ...
+
+    def join_steps(self, layout: Layout) -> Layout:
+        """For inference: replace runs of steps by ops of the back end's own that do them all."""
+        return layout
 
     @abstractmethod
     def lower(self, step: Step) -> Lowered:
@@ -196,6 +200,7 @@ class _Compiled:
     ) -> None:
         function = fuse(function, compiler.takes_epilogue)
         layout = lay_out(function, [*inputs, *prepared], compiler)
+        layout = compiler.join_steps(layout) if function.stable else layout
         lowered = [compiler.lower(step) for step in layout.steps]
         compiler.extend_lifetimes(layout.steps)
         largest = compiler.backend.largest_buffer

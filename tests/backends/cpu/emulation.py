@@ -98,7 +98,8 @@ def _address(k, pointer):
 
 def _configure(k, pointer):
     """Each register gets the rows that the configuration gives it, so a wrong one shows."""
-    k.tile_memory, k.tile_configuration = k.stack(8 * _ROWS * 64), _address(k, pointer)
+    k.tile_memory, k.tile_configuration = k.stack(8 * _ROWS * 64), k.stack(64)
+    k.store(k.load(k.vector("i32"), _address(k, pointer)), k.tile_configuration)
 
 
 def _rows(k, register):
@@ -161,4 +162,5 @@ _INSTRUCTIONS = {
     "tdpbusd": _tile_dot("unsigned", "signed"),
     "tdpbssd": _tile_dot("signed", "signed"),
     "x86.sse": _nothing,
+    "aarch64.isb": _nothing,
 }

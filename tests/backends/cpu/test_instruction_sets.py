@@ -32,7 +32,7 @@ def test_each_multiplier_compiles_for_its_processor(monkeypatch, kind):
     for multiplier in multipliers:
         kernel = jit.Kernel(tile_kernel, (multiplier, 3, 1, 64, multiplier.words_a_step))
         if isinstance(multiplier, amx.MatrixMultiplier):
-            kernel = jit.Kernel(matrix_multiply_kernel, (multiplier,))
+            kernel = jit.Kernel(matrix_multiply_kernel, (multiplier, False))
         _, code = jit.compile_kernel(kernel, TARGETS[kind], "kernel")
         # An intrinsic that LLVM does not know becomes a call to a function of its name.
         assert b"llvm." not in code

@@ -37,11 +37,13 @@ def cases(settings, **numbers):
 
 # The last is deep enough for its sums to be carried from one call to the next.
 BF16_CONVOLUTIONS = [*ops.CONVOLUTIONS[1::2], ops.CONVOLUTIONS[2], ((1, 700, 5, 9), 150, 1, 3, 2)]
+# These can be read in place, with windows at the padding too.
+BF16_CONVOLUTIONS += [((3, 64, 9, 11), 80, 2, 3, 1, 1), ((1, 32, 5, 9), 40, 1, 1)]
 
 
 @pytest.mark.parametrize(
     ("processor", "settings"),
-    cases(BF16_CONVOLUTIONS, amx=[0, 2, 3, 7, 8, 15, 16], avx512=[7], i8mm=[7]),
+    cases(BF16_CONVOLUTIONS, amx=[0, 2, 3, 7, 8, 15, 16, 17, 18], avx512=[7], i8mm=[7]),
     ids=str,
 )
 def test_bf16_convolution_and_its_gradients(use, monkeypatch, processor, settings):
@@ -54,6 +56,17 @@ def test_bf16_convolution_and_its_gradients(use, monkeypatch, processor, setting
     # Activations are rounded once, as they are stored. The weights' gradient stays float32.
     case.check("cpu", [y, dx], tolerance=BF16_ROUNDING, options=Options("bf16"))
     case.check("cpu", dw, options=Options("bf16"))
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+@pytest.mark.parametrize("columns", [12, 40, 170])
+def test_amx_on_any_team(use_cpu, poisoned_memory, threads, columns):
+    use_cpu("emulated amx", threads)
+    poisoned_memory()
+    case, _, _, y = ops.convolution_case((1, 56, 13, 17), columns, 1, 1, stable=True)
+    for value in case.arrays:
+        case.arrays[value] = np.round(case.arrays[value] * 4)
+    case.check("cpu", y, tolerance=1e-6, options=Options("bf16"))
 
 
 def test_bf16_inference_does_not_round_its_outputs(use):
@@ -102,8 +115,8 @@ def bytes_always_win(monkeypatch):
 
 BOUNDS = pytest.mark.parametrize("bounds", [(0, 255), (-127, 127)])
 INT8_CONVOLUTIONS = [ops.CONVOLUTIONS[n] for n in (1, 5, 7, 9, 12, 15, 16, 24, 26)]
-INT8_CONVOLUTIONS.append(((1, 1500, 5, 9), 150, 1, 3, 2))
-ON_OTHERS = {"amx": [0, 1, 4, 5, 9], "avx512": [5], "avxvnni": [5], "dotprod": [5], "i8mm": [5]}
+INT8_CONVOLUTIONS += [((1, 1500, 5, 9), 150, 1, 3, 2), ((1, 1472, 7, 7), 40, 1, 3, 1, 1)]
+ON_OTHERS = {"amx": [0, 1, 4, 5, 9, 10], "avx512": [5], "avxvnni": [5], "dotprod": [5], "i8mm": [5]}
 
 
 @BOUNDS

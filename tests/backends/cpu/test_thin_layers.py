@@ -28,7 +28,7 @@ def test_groups(use_cpu, poisoned_memory, kernel, limit, threads, settings):
     case, _, _, y = ops.convolution_case(*settings, stable=True)
     y = fn.minimum(y + case.input((y.shape[1], 1, 1), stable=True), 2)
     case.check("cpu", y)
-    assert kernel in kernel_names(case, y, Options())
+    assert any(kernel in name for name in kernel_names(case, y, Options()))
     # Here the result replaces an operand, so a pixel that was computed twice would show.
     ops.test_convolution_with_folded_weights_and_an_epilogue("cpu", settings)
 
@@ -52,3 +52,13 @@ def test_a_channel_shuffle_has_its_own_kernel(groups, length, joined):
     y = x.reshape((2, groups, length, 5, 3)).permute((0, 2, 1, 3, 4)).reshape(x.shape)
     case.check("cpu", y, tolerance=0)
     assert "shuffle" in kernel_names(case, y, Options())
+
+
+def test_squeeze_and_excite_scales_in_the_convolutions_epilogue(use_cpu):
+    use_cpu(None, 1)
+    case, _, _, y = ops.convolution_case((2, 16, 9, 8), 40, 1, 1, stable=True)
+    y = y + case.input((40, 1, 1), stable=True)
+    gate = fn.sigmoid(fn.sum_pool(y, ops.window_of(2, (9, 8)), (1, 1)) / 72)
+    y = fn.relu(y * gate + case.input(y.shape, last=True))
+    case.check("cpu", y)
+    assert not any("map" in name for name in kernel_names(case, y, Options()))

@@ -7,18 +7,23 @@ from typing import NamedTuple
 
 from recaffe.backends.convolution import winograd
 from recaffe.backends.convolution.problem import ConvolutionProblem
-from recaffe.backends.cpu.kernels.launch import Machine, ceil_div
+from recaffe.backends.cpu.instruction_sets.amx import SIDE, MatrixMultiplier
+from recaffe.backends.cpu.kernels.launch import Machine, ceil_div, round_up
 from recaffe.backends.cpu.kernels.transforms import SIDES
+from recaffe.backends.cpu.kernels.winograd_time import (
+    TILE_OVERHEAD,
+    VECTOR_PREFETCHED,
+    WinogradWork,
+)
 
+# With fewer channels than this, runs go along the image's rows instead.
+FEW_CHANNELS = 5
 # Costs are in vector multiply-adds. These were fitted to `python -m benchmarks.kernels`.
 _VECTOR_FROM_MEMORY = 20
-_VECTOR_PREFETCHED = 13
 _VECTOR_FROM_CACHE = 6
 _CACHED_BYTES = 3 << 20
-_INPUT_TRANSFORM = 9
-_OUTPUT_TRANSFORM = 8
-# What a tile loses at its start and end, in steps.
-_TILE_OVERHEAD = 4
+# Gathering one run of a window for a matrix multiplier, where the run is short.
+_GATHERED_RUN = 16
 
 
 class Algorithm(NamedTuple):
@@ -40,8 +45,19 @@ def candidates(machine: Machine, problem: ConvolutionProblem) -> list[Algorithm]
     ]
     if problem.direction == "weights":
         return found
+    if not sizes[0] and found[0].vectors > 2 and _wants_narrow_panels(machine, problem):
+        found[0] = Algorithm(0, 2)
     widths = [n for n in multipliers[0].widths if 1 < n <= ceil_div(columns, machine.lanes)]
     return found + [Algorithm(sizes[0], n) for n in widths if n != found[0].vectors]
+
+
+def _wants_narrow_panels(machine: Machine, problem: ConvolutionProblem) -> bool:
+    """Many threads fetch least when each has about as many columns as rows."""
+    _, columns, shape = problem.sides
+    area = problem.groups * columns * shape[0] * math.prod(shape[2:]) / machine.threads
+    has_few_panels = ceil_div(columns, machine.lanes) < 4 * machine.threads
+    is_shared = problem.stable and machine.threads > 4
+    return is_shared and has_few_panels and math.sqrt(area) < 3 * machine.lanes
 
 
 def least_cost(machine: Machine, problem: ConvolutionProblem) -> float:
@@ -66,29 +82,26 @@ def _winograd_sizes(machine: Machine, problem: ConvolutionProblem) -> list[int]:
 
 
 def _cost(machine: Machine, problem: ConvolutionProblem, outputs: int) -> float:
-    """For one group."""
-    channels, columns, shape = problem.sides
-    kernel = problem.window.kernel
-    vectors = ceil_div(columns, machine.lanes)
+    """The time that the whole team takes."""
+    (channels, columns, shape), kernel = problem.sides, problem.window.kernel
     if outputs:
-        layers, planes = math.prod(kernel[:-2]), (outputs + kernel[-1] - 1) ** 2
-        tiles = (
-            shape[0] * math.prod(shape[2:-2]) * math.prod(ceil_div(n, outputs) for n in shape[-2:])
-        )
-        transforms = layers * ceil_div(channels, machine.lanes) * _INPUT_TRANSFORM
-        transforms += vectors * _OUTPUT_TRANSFORM
-        weights = planes * layers * channels * vectors
-        products: float = tiles * (weights + planes * vectors * _TILE_OVERHEAD)
-        rest = tiles * planes * transforms
+        tiles = math.prod((shape[0], *shape[2:-2], *(ceil_div(n, outputs) for n in shape[-2:])))
+        planes, depth = (outputs + kernel[-1] - 1) ** 2, math.prod(kernel[:-2]) * channels
+        work = WinogradWork(problem.groups, tiles, planes, depth, columns)
+        if problem.stable:
+            return min(work.fused(machine), work.staged(machine))
+        weights, arithmetic = work.weights(machine), float(sum(work.arithmetic(machine)))
     else:
         multiplier = machine.multiplier(problem.dtype)
-        weights = math.prod(kernel) * channels * vectors // multiplier.per_word
-        pixel = weights * multiplier.cost + vectors * _TILE_OVERHEAD
-        products, rest = shape[0] * math.prod(shape[2:]) * pixel, 0
-    if problem.stable:
-        # Reading the weights overlaps the products, though never wholly.
-        return rest + math.hypot(products, weights * _VECTOR_PREFETCHED)
-    is_cached = weights * problem.groups * machine.lanes * 4 <= _CACHED_BYTES
-    return (
-        rest + products + 2 * weights * (_VECTOR_FROM_CACHE if is_cached else _VECTOR_FROM_MEMORY)
-    )
+        words = ceil_div(math.prod(kernel) * channels, multiplier.per_word)
+        vectors, gathering = problem.groups * ceil_div(columns, machine.lanes), 0
+        if isinstance(multiplier, MatrixMultiplier) and channels < SIDE * multiplier.per_word:
+            runs = math.prod(kernel[:-1]) * (channels if channels < FEW_CHANNELS else 1)
+            words, gathering = round_up(words, SIDE), problem.groups * runs * _GATHERED_RUN
+        pixel = vectors * (words * multiplier.cost + TILE_OVERHEAD) + gathering
+        weights, arithmetic = words * vectors, shape[0] * math.prod(shape[2:]) * pixel
+        if problem.stable:
+            return math.hypot(arithmetic, weights * VECTOR_PREFETCHED) / machine.threads
+    is_cached = weights * machine.lanes * 4 <= _CACHED_BYTES
+    packing = 2 * weights * (_VECTOR_FROM_CACHE if is_cached else _VECTOR_FROM_MEMORY)
+    return (arithmetic + packing) / machine.threads

@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from recaffe.backends.base import Compiler, Options
 from recaffe.backends.convolution.problem import ConvolutionProblem
 from recaffe.backends.convolution.trials import Trial
 from recaffe.backends.cpu import algorithms, precision, rules
 from recaffe.backends.cpu.algorithms import Algorithm
-from recaffe.backends.cpu.executable import CpuExecutable
+from recaffe.backends.cpu.chains.bands import Chain
+from recaffe.backends.cpu.chains.lowering import chain_launch
+from recaffe.backends.cpu.chains.selection import chain_steps
+from recaffe.backends.cpu.executable import CpuExecutable, Schedule
 from recaffe.backends.cpu.kernels.launch import Launch, Machine
 from recaffe.backends.cpu.lower import lower
 from recaffe.backends.cpu.pooling import split_pools
-from recaffe.backends.cpu.rewrites import fill_vectors
+from recaffe.backends.cpu.rewrites import fill_vectors, squeeze_first
 from recaffe.backends.cpu.select import select_kernels, suits_int8
 from recaffe.backends.cpu.team import ThreadPool
+from recaffe.backends.cpu.transfers import Transfers
 from recaffe.backends.cpu.trial import time_convolution
 from recaffe.backends.host import HostBackend
 from recaffe.backends.pipeline import Executable, PipelineCompiler
 from recaffe.codegen.jit import Jit
 from recaffe.codegen.target import Target
-from recaffe.graph.passes.layout import Step
+from recaffe.graph.passes.layout import Layout, Step
 from recaffe.graph.passes.precision import heads, narrow
 from recaffe.graph.passes.quantize import quantize
 from recaffe.graph.tensor import Function, Node
+from recaffe.graph.views import View
 
 
 class CpuBackend(HostBackend):
@@ -36,6 +45,15 @@ class CpuBackend(HostBackend):
         self.jit = Jit(target)
         self.pool = ThreadPool(self.jit, threads)
         self.most_callers = threads
+        self._transfers = Transfers(self.machine, self.jit, self.pool)
+
+    def upload(self, target: View, source: NDArray[Any]) -> None:
+        if not self._transfers.upload(target, source):
+            super().upload(target, source)
+
+    def download(self, source: View, target: NDArray[Any]) -> None:
+        if not self._transfers.download(source, target):
+            super().download(source, target)
 
     def compiler(self, options: Options) -> Compiler:
         return _CpuCompiler(self, options)
@@ -55,7 +73,7 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
         machine, dtype = self._machine, "float32"
         if self._precision != "float32" and machine.instructions.multiplies("bfloat16"):
             dtype = "bfloat16"
-        function = fill_vectors(function, machine, dtype)
+        function = fill_vectors(squeeze_first(function), machine, dtype)
         if self._precision == "int8":
             suits = functools.partial(suits_int8, machine, dtype)
             sums_pairs = machine.multiplier("int8").sums_pairs
@@ -75,8 +93,34 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
     def takes_epilogue(self, node: Node) -> bool:
         return rules.takes_epilogue(node)
 
+    def join_steps(self, layout: Layout) -> Layout:
+        return chain_steps(layout, self._machine)
+
     def lower(self, step: Step) -> Sequence[Launch]:
-        return lower(self._machine, step)
+        return _lower(self._machine, step)
 
     def link(self, steps: Sequence[Step], lowered: Sequence[Sequence[Launch]]) -> Executable:
-        return CpuExecutable(self._cpu.jit, self._cpu.pool, self._machine.threads, steps, lowered)
+        alone = functools.partial(_lower_alone, self._machine._replace(threads=1))
+        schedule = Schedule(self._cpu.jit, self._machine.threads, steps, lowered, alone)
+        return CpuExecutable(self._cpu.pool, schedule)
+
+
+def _lower(machine: Machine, step: Step) -> Sequence[Launch]:
+    if isinstance(step.op, Chain):
+        return [chain_launch(machine, step.op.links)]
+    return lower(machine, step)
+
+
+def _lower_alone(machine: Machine, step: Step) -> Sequence[Launch] | None:
+    """The step again, in the scratch buffers that it has. Sums that threads share stay as split."""
+    if not isinstance(step.op, Chain) and not rules.is_by_pixel(step.op):
+        return None
+    again = dataclasses.replace(step, scratch=[])
+    launches = _lower(machine, again)
+    if len(again.scratch) > len(step.scratch):
+        return None
+    for new, old in zip(again.scratch, step.scratch, strict=False):
+        if new.nbytes > old.nbytes:
+            return None
+        new.slot, new.offset = old.slot, old.offset
+    return launches

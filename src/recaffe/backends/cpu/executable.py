@@ -1,19 +1,17 @@
-"""A plan's launches as one table of words, run by one native call."""
+"""A plan's launches, run by one native call."""
 
 from __future__ import annotations
 
-import copy
-import struct
+import threading
 import time
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Sequence
 
 from recaffe.backends.base import Timing
-from recaffe.backends.cpu.kernels.launch import Call, Launch
+from recaffe.backends.cpu.chains.bands import Chain
+from recaffe.backends.cpu.kernels.launch import Launch
 from recaffe.backends.cpu.ops import Convolving
 from recaffe.backends.cpu.rules import core_of
+from recaffe.backends.cpu.table import Table
 from recaffe.backends.cpu.team import ThreadPool
 from recaffe.backends.pipeline import Executable
 from recaffe.codegen.jit import Jit
@@ -21,99 +19,82 @@ from recaffe.graph.cost import flops
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import View
 
-# The slot of addresses that point into the table itself.
-_TABLE = -1
 
+class Schedule:
+    """The launches for a team of `threads`, and those for a caller that has one core to itself.
 
-class CpuExecutable(Executable):
+    `lower_alone` gives a step's launches for one thread, or None if they would change any bit.
+    """
+
     def __init__(
         self,
         jit: Jit,
-        pool: ThreadPool,
         threads: int,
         steps: Sequence[Step],
         lowered: Sequence[Sequence[Launch]],
+        lower_alone: Callable[[Step], Sequence[Launch] | None],
     ) -> None:
-        self._jit, self._pool, self._threads = jit, pool, threads
-        self._steps, self._lowered = steps, lowered
-        launches = [launch for group in lowered for launch in group]
-        self._count = len(launches)
-        self._scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
-        self._words: list[int] = []
-        self._addresses: list[int] = []
-        self._slots: list[int] = []
-        self._written: dict[int, int] = {}
-        self._append([item for launch in launches for item in (launch.call, launch.tasks)])
-        self._table = np.array(self._words, np.int64)
-        self._address = self._table.ctypes.data
-        self._positions = np.array(self._addresses, np.intp)
-        self._offsets = self._table[self._positions]
-        del self._words, self._addresses, self._written
+        self._jit, self._lower_alone = jit, lower_alone
+        self.threads, self.steps, self.lowered = threads, steps, lowered
+        self.for_team = Table(jit, [launch for group in lowered for launch in group])
+        self._alone = self.for_team if threads == 1 else None
+        self._first_to_ask = threading.Lock()
 
-    def _append(self, items: Sequence[Any]) -> int:
-        """Write the items' words side by side, and return where, in bytes."""
-        words = self._words
-        start = len(words)
-        words += items
-        for position, item in enumerate(items, start):
-            kind = type(item)
-            if kind is int:
-                continue
-            if kind is float:
-                words[position] = _float_bits(item)
-                continue
-            if kind is View:
-                slot = item.memory.slot
-                words[position] = item.memory.offset + item.offset * item.item_size
-            elif kind is Call:
-                if id(item) not in self._written:
-                    address, names = self._jit.load(item.kernel)
-                    block = [address, *[item.arguments[name] for name in names]]
-                    self._written[id(item)] = self._append(block)
-                slot, words[position] = _TABLE, self._written[id(item)]
-            elif kind is list:
-                if id(item) not in self._written:
-                    self._written[id(item)] = self._append(item)
-                slot, words[position] = _TABLE, self._written[id(item)]
-            else:
-                continue
-            self._addresses.append(position)
-            self._slots.append(slot)
-        return start * 8
+    def for_one_core(self) -> Table | None:
+        """Made by the first caller that wants it. Until then the others get None."""
+        if self._alone is None and self._first_to_ask.acquire(blocking=False):
+            pairs = zip(self.steps, self.lowered, strict=True)
+            groups = [self._lower_alone(step) or shared for step, shared in pairs]
+            self._alone = Table(self._jit, [launch for group in groups for launch in group])
+        return self._alone
+
+
+class _Bound:
+    """A table with one caller's addresses."""
+
+    def __init__(self, table: Table, bases: Sequence[int]) -> None:
+        self._words = table.bound(bases)
+        self.address = self._words.ctypes.data
+        self.count, self.scratch_bytes = table.count, table.scratch_bytes
+
+
+class CpuExecutable(Executable):
+    def __init__(self, pool: ThreadPool, schedule: Schedule) -> None:
+        self._pool, self._schedule = pool, schedule
+        self._bases: list[int] = []
+        self._tables: dict[Table, _Bound] = {}
 
     def twin(self) -> CpuExecutable:
-        other = copy.copy(self)
-        other._table = self._table.copy()
-        other._address = other._table.ctypes.data
-        return other
+        return CpuExecutable(self._pool, self._schedule)
 
     def bind(self, slots: Sequence[View]) -> None:
-        bases = [view.memory.address + view.offset * view.item_size for view in slots]
-        self._table[self._positions] = (
-            self._offsets + np.array([*bases, self._address])[self._slots]
-        )
+        self._bases = [view.memory.address + view.offset * view.item_size for view in slots]
+        self._tables = {}
 
     def run(self, timings: list[Timing] | None) -> None:
+        schedule, pool = self._schedule, self._pool
+        alone = schedule.for_one_core() if timings is None and pool.is_crowded() else None
+        source, threads = (alone, 1) if alone else (schedule.for_team, schedule.threads)
+        if source not in self._tables:
+            self._tables[source] = _Bound(source, self._bases)
+        table = self._tables[source]
         if timings is None:
-            self._pool.run(self._address, self._count, self._scratch_bytes, self._threads)
+            pool.run(table.address, table.count, table.scratch_bytes, threads)
             return
-        address = self._address
-        for step, launches in zip(self._steps, self._lowered, strict=True):
+        address = table.address
+        for step, launches in zip(schedule.steps, schedule.lowered, strict=True):
             started = time.perf_counter()
-            self._pool.run(address, len(launches), self._scratch_bytes, self._threads)
+            pool.run(address, len(launches), table.scratch_bytes, threads)
             seconds = time.perf_counter() - started
             address += 16 * len(launches)
-            core, shapes = core_of(step.op), [view.shape for view in step.inputs]
-            work = (
-                core.flops
-                if isinstance(core, Convolving)
-                else flops(core, shapes, step.outputs[0].shape)
-            )
-            timings.append(
-                Timing(step.origins, launches[-1].name if launches else "", seconds, work)
-            )
+            name = launches[-1].name if launches else ""
+            timings.append(Timing(step.origins, name, seconds, _flops(step)))
 
 
-def _float_bits(value: float) -> int:
-    with np.errstate(over="ignore"):
-        return int(struct.unpack("i", np.float32(value).tobytes())[0])
+def _flops(step: Step) -> int:
+    core = core_of(step.op)
+    if isinstance(core, Chain):
+        return sum(_flops(link.step) for link in core.links)
+    if isinstance(core, Convolving):
+        return core.flops
+    return flops(core, [view.shape for view in step.inputs], step.outputs[0].shape)

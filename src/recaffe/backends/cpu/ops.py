@@ -66,7 +66,7 @@ class Winograd(Convolving):
 
 @dataclass(frozen=True)
 class WinogradWeightGradient(Convolving):
-    """Gives (groups, taps, channels, outputs rounded up to vectors)."""
+    """Gives (groups, channels, taps, outputs rounded up to vectors)."""
 
     outputs: int
 

@@ -13,9 +13,14 @@ from recaffe.backends.cpu.kernels import depthwise
 from recaffe.backends.cpu.kernels.interleave import MOST_PARTS
 from recaffe.backends.cpu.kernels.launch import Machine
 from recaffe.graph import ops
+from recaffe.graph.ops import Window
 from recaffe.graph.passes.fold import stable_values
 from recaffe.graph.passes.prune import rewrite
+from recaffe.graph.scalar import Expression, Instruction
 from recaffe.graph.tensor import Function, Node, Tensor
+
+_LOADS = Instruction("load", (), 0), Instruction("load", (), 1)
+_ADD = ops.Map(Expression((*_LOADS, Instruction("add", (0, 1))), (2,)))
 
 
 def is_narrow(problem: ConvolutionProblem) -> bool:
@@ -58,6 +63,42 @@ def _with_groups_joined(node: Node, op: ops.Convolution, count: int) -> Tensor:
     diagonal = x.graph.constant(np.eye(count).reshape(count, 1, count, 1))
     joined = (blocks * diagonal).reshape((outputs, count * channels, *kernel))
     return x.graph.apply(ops.Convolution(op.window, op.groups // count), [x, joined], y.shape)
+
+
+def squeeze_first(function: Function) -> Function:
+    """Pool the input of a 1x1 convolution instead of its output, which gives the same sums.
+
+    Then squeeze-and-excite's gate is known before that convolution, and scales it in its epilogue.
+    """
+    stable, producers = stable_values(function), dict[Tensor, Node]()
+
+    def rule(node: Node) -> Tensor | None:
+        y = node.outputs[0]
+        producers[y] = node
+        if not isinstance(node.op, ops.SumPool):
+            return None
+        if not covers_all(node.op.window, node.inputs[0], y):
+            return None
+        source, bias = producers.get(node.inputs[0]), None
+        if source and source.op == _ADD and source.inputs[1] in stable:
+            bias = source.inputs[1]
+            source = producers.get(source.inputs[0])
+        if not source or not isinstance(source.op, ops.Convolution):
+            return None
+        (x, weights), pixels = source.inputs, math.prod(node.op.window.kernel)
+        is_by_channel = bias is None or bias.shape in (y.shape[1:], (1, *y.shape[1:]))
+        # The weights are read once more, and that must cost less than the passes that are saved.
+        pays = weights in stable and y.shape[0] * pixels >= 2 * weights.shape[1]
+        if not (pays and is_by_channel and ConvolutionProblem.of(source).is_pointwise):
+            return None
+        sums = y.graph.apply(source.op, [x.sum(range(2, x.ndim)), weights], y.shape)
+        return sums if bias is None else sums + bias * pixels
+
+    return rewrite(function, rule) if function.stable else function
+
+
+def covers_all(window: Window, x: Tensor, y: Tensor) -> bool:
+    return {*y.shape[2:]} == {1} and window.kernel == x.shape[2:] and not any(window.pad)
 
 
 def find_shuffles(function: Function, machine: Machine) -> Function:

@@ -24,6 +24,11 @@ def core_of(op: ops.Op) -> ops.Op:
     return op.core if isinstance(op, ops.Fused) else op
 
 
+def is_by_pixel(op: ops.Op) -> bool:
+    """Whether one task computes the whole of each output, and so gives the same bits as any."""
+    return isinstance(core_of(op), (*_BY_PIXEL, cpu.Interleave, ops.Map))
+
+
 def takes_epilogue(node: Node) -> bool:
     if isinstance(node.op, cpu.DirectWeightGradient):
         return math.prod(node.op.window.kernel) == 1
@@ -53,7 +58,8 @@ class CpuRules(LayoutRules):
         if isinstance(op, (*_BY_PIXEL, cpu.Interleave)):
             return channels_last(rank)
         if isinstance(op, cpu.DirectWeightGradient) and math.prod(op.window.kernel) > 1:
-            return (*range(1, rank), 0) if op.planar else (*range(2, rank), 1, 0)
+            # One transposition of whole squares from Caffe's order.
+            return (*range(1, rank), 0)
         if isinstance(op, ops.Map | ops.Reduce | ops.Gather | ops.ScatterAdd | ops.Random):
             return None
         return plain_order(rank)

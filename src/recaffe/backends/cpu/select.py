@@ -8,12 +8,12 @@ from collections.abc import Callable
 from recaffe.backends.convolution.ops import arranged
 from recaffe.backends.convolution.problem import AnyConvolution, ConvolutionProblem
 from recaffe.backends.cpu import ops as cpu
-from recaffe.backends.cpu.algorithms import Algorithm, least_cost
+from recaffe.backends.cpu.algorithms import FEW_CHANNELS, Algorithm, least_cost
 from recaffe.backends.cpu.instruction_sets.base import Tile
 from recaffe.backends.cpu.kernels import gemv, winograd
 from recaffe.backends.cpu.kernels.launch import Machine, round_up
 from recaffe.backends.cpu.kernels.packing import panels_shape, per_word, with_spare_lines
-from recaffe.backends.cpu.rewrites import find_shuffles, is_narrow
+from recaffe.backends.cpu.rewrites import covers_all, find_shuffles, is_narrow
 from recaffe.graph import functions as fn
 from recaffe.graph import ops
 from recaffe.graph.ops import Shape, Window
@@ -21,8 +21,6 @@ from recaffe.graph.passes.fold import stable_values
 from recaffe.graph.passes.prune import rewrite
 from recaffe.graph.tensor import Function, Node, Tensor
 
-# With fewer channels than this, runs go along the image's rows instead.
-FEW_CHANNELS = 5
 # So many products of bytes cannot overflow an int32.
 _MOST_BYTES_SUMMED = 1 << 16
 Chooser = Callable[[ConvolutionProblem], Algorithm]
@@ -47,9 +45,9 @@ def select_kernels(function: Function, machine: Machine, dtype: str, choose: Cho
                 return _depthwise(node, problem)
             first, second = node.inputs
             return convolve(machine, problem, choose(problem), first, second, output.dtype)
-        if isinstance(op, ops.SumPool) and _covers_all(op.window, node.inputs[0], output):
+        if isinstance(op, ops.SumPool) and covers_all(op.window, node.inputs[0], output):
             return node.inputs[0].sum(range(2, output.ndim))
-        if isinstance(op, ops.SumPoolGradient) and _covers_all(op.window, output, node.inputs[0]):
+        if isinstance(op, ops.SumPoolGradient) and covers_all(op.window, output, node.inputs[0]):
             return node.inputs[0].broadcast_to(output.shape)
         return None
 
@@ -71,10 +69,6 @@ def suits_int8(machine: Machine, otherwise: str, node: Node) -> bool:
     return least_cost(machine, problem) < least_cost(machine, problem._replace(dtype=otherwise))
 
 
-def _covers_all(window: Window, x: Tensor, y: Tensor) -> bool:
-    return {*y.shape[2:]} == {1} and window.kernel == x.shape[2:] and not any(window.pad)
-
-
 def _problem(machine: Machine, node: Node, dtype: str, stable: bool) -> ConvolutionProblem:
     (first, second), problem = node.inputs, ConvolutionProblem.of(node, dtype, stable)
     if second.dtype == "int8":
@@ -86,7 +80,12 @@ def _problem(machine: Machine, node: Node, dtype: str, stable: bool) -> Convolut
         fills_words = _is_planar(problem) and problem.window.kernel[-1] > 1
     else:
         fills_words = problem.groups == 1 or channels % per_word(dtype) == 0
-    return problem if fills_words else problem._replace(dtype="float32")
+    wide = problem._replace(dtype="float32")
+    if not fills_words:
+        return wide
+    # Where runs are short, a matrix multiplier spends longer gathering than vectors would summing.
+    is_slower = _is_planar(problem) and least_cost(machine, wide) < least_cost(machine, problem)
+    return wide if is_slower else problem
 
 
 def _is_planar(problem: ConvolutionProblem) -> bool:
@@ -163,7 +162,8 @@ def convolve(
             op, [first, graph.apply(transform, [panels], planes_shape)], shape, stored
         )
 
-    whole_words = round_up(first.shape[1], per_word(dtype))
+    # Bytes past the last channel meet weights of zero. A float there might be NaN.
+    whole_words = round_up(first.shape[1], 1 if multiplier.is_integer else multiplier.per_word)
     if is_transposed:
         before = [max(((n - 1) * d - p) // s, 0) for n, s, p, d in zip(*window, strict=True)]
         pads = tuple(
@@ -203,9 +203,9 @@ def _weight_gradient(
     shape, taps = (y.shape[1], channels, *window.kernel), math.prod(window.kernel)
     if algorithm.outputs:
         winograd_op = cpu.WinogradWeightGradient(window, groups, problem.flops, algorithm.outputs)
-        padded = (groups, taps, channels, round_up(columns, machine.lanes))
+        padded = (groups, channels, taps, round_up(columns, machine.lanes))
         result = x.graph.apply(winograd_op, [x, y], padded).slice(3, 0, columns)
-        return result.permute((0, 3, 2, 1)).reshape(shape)
+        return result.permute((0, 3, 1, 2)).reshape(shape)
     planar = _is_planar(problem) and taps > 1
     if problem.dtype != "float32":
         x, y = x.astype(problem.dtype), y.astype(problem.dtype)

@@ -20,14 +20,16 @@ from recaffe.backends.host import HostMemory
 from recaffe.codegen.jit import Jit, Kernel
 
 _Entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+# For a call too short to be worth giving up the GIL.
+_Brief = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
 class _Worker:
-    """One thread of the pool. `words` tell its native loop which team to serve."""
+    """One thread of the pool. The words at `address` tell its native loop which team to serve."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.address, self.words = _shared_words(scheduling.SPACING)
+    def __init__(self, number: int, assign: Callable[..., None]) -> None:
+        self.number, self._assign = number, assign
+        self.address, _ = _shared_words(scheduling.SPACING)
         self.team: _Team | None = None
         self.is_started = False
         self.alarm = threading.Lock()
@@ -35,8 +37,7 @@ class _Worker:
 
     def serve(self, team: _Team | None, place: int = 0) -> None:
         self.team = team
-        self.words[scheduling.PLACE] = place
-        self.words[scheduling.TEAM] = team.address if team else 0
+        self._assign(0, self.address, team.address if team else 0, place)
 
 
 class _Team:
@@ -68,13 +69,14 @@ class ThreadPool:
     def __init__(self, jit: Jit, cores: int) -> None:
         self._jit, self._cores = jit, cores
         self._lead = _Entry(jit.load(Kernel(scheduling.lead)).address)
+        self._assign = _Brief(jit.load(Kernel(scheduling.assign)).address)
         self._begin()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._begin)
 
     def _begin(self) -> None:
         self._lock = threading.Lock()
-        self._workers = [_Worker(number) for number in range(1, self._cores)]
+        self._workers = [_Worker(number, self._assign) for number in range(1, self._cores)]
         self._asleep = set(self._workers)
         self._running: list[_Team] = []
         self._idle: list[_Team] = []
@@ -100,6 +102,14 @@ class ThreadPool:
                     team.words[scheduling.RUNNING] = 0
                     self._running.remove(team)
                     self._idle.append(team)
+
+    def is_crowded(self) -> bool:
+        """Whether a caller that started now would have too few cores to share its work."""
+        return 2 * (len(self._running) + 1) > self._cores
+
+    def is_awake(self) -> bool:
+        """Whether all workers are spinning, and nobody else has work for them."""
+        return not self._asleep and not self._running
 
     def team_sizes(self) -> list[int]:
         """How many threads each running caller has, itself included."""

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import struct
 import sys
+from collections.abc import Mapping
 
 from recaffe.backends.cpu.instruction_sets.base import InstructionSet, Multiplier
 from recaffe.backends.cpu.instruction_sets.x86 import X86
@@ -17,6 +18,7 @@ SIDE = 16
 _INSTRUCTIONS = {"bfloat16": "tdpbf16ps", "uint8": "tdpbusd", "int8": "tdpbssd"}
 # Palette 1, then for each register the bytes in a row, and then its rows.
 _CONFIGURATION = struct.pack("<B15x8H16x8B8x", 1, *[SIDE * 4] * 8, *[SIDE] * 8)
+_ROWS_OFFSET = 48
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
@@ -36,11 +38,16 @@ class MatrixMultiplier(Multiplier):
     def spare_lines(self, words: int) -> int:
         return SIDE if words % SIDE else 0
 
-    def begin(self, k: Builder) -> None:
-        """Other libraries configure the registers too, so each use begins afresh."""
+    def begin(self, k: Builder, rows: Mapping[int, Value]) -> None:
+        """Give these registers so many rows, and the others all. This clears them.
+
+        Other libraries configure the registers too, so each use must begin afresh.
+        """
         configuration = k.stack(len(_CONFIGURATION))
         for index, word in enumerate(struct.unpack("<8q", _CONFIGURATION)):
             k.set_word(configuration, index, word)
+        for register, count in rows.items():
+            k.store(count.cast("trunc", "i8"), configuration, _ROWS_OFFSET + register)
         k.intrinsic("x86.ldtilecfg", "void", k.pointer(configuration))
 
     def end(self, k: Builder) -> None:

@@ -7,10 +7,14 @@ from typing import NamedTuple
 
 from recaffe.backends.cpu.instruction_sets.amx import MatrixMultiplier
 from recaffe.backends.cpu.instruction_sets.base import Tile
-from recaffe.backends.cpu.kernels.epilogue import Epilogue, epilogue_call
+from recaffe.backends.cpu.kernels.epilogue import Epilogue, cropping_call, epilogue_call
 from recaffe.backends.cpu.kernels.launch import Call, round_up
 from recaffe.backends.cpu.kernels.matrix_tile import matrix_multiply_call
 from recaffe.backends.cpu.kernels.tile import multiply_call
+from recaffe.graph.ops import Shape
+
+# The results that are worth a call of the epilogue. With more, its writes would come in bursts.
+_BATCH_BYTES = 3 << 10
 
 
 class Block(NamedTuple):
@@ -35,12 +39,25 @@ def block_call(
     panel_bytes: int,
     rows_outer: bool,
     a_ahead_step: int = 0,
+    in_place: int = 0,
+    grid: Shape | None = None,
 ) -> tuple[Call, int]:
-    """A kernel with the parameters of `multiply_kernel`, and the bytes that it needs at C."""
-    finish = epilogue_call(
-        epilogue, tile.rows, "int32" if tile.multiplier.is_integer else "float32"
+    """A kernel with the parameters of `multiply_kernel`, and the bytes that it needs at C.
+
+    With a `grid`, A has a row for each of its pixels, and the epilogue's are its top left corner.
+    """
+    is_matrix, tile_bytes = (
+        isinstance(tile.multiplier, MatrixMultiplier),
+        tile.rows * tile.line_bytes,
     )
-    if isinstance(tile.multiplier, MatrixMultiplier):
+    batch = 0 if block.is_carried else max(_BATCH_BYTES // tile_bytes, 1)
+    rows_ahead = tile.rows * (1 if rows_outer else batch or 1)
+    finish = epilogue_call(
+        epilogue, rows_ahead, "int32" if tile.multiplier.is_integer else "float32"
+    )
+    if grid:
+        finish = cropping_call(finish, grid, epilogue.shape[1:3])
+    if is_matrix:
         return matrix_multiply_call(
             tile,
             columns=columns,
@@ -49,12 +66,15 @@ def block_call(
             most_runs=block.runs,
             most_words=block.words,
             kept=(block.rows, block.panels) if block.is_carried else None,
+            in_place=in_place,
             epilogue=finish,
         )
-    c_steps, c_bytes = (tile.line_bytes, 0, 0), tile.rows * tile.line_bytes
+    c_steps, c_bytes = (tile.line_bytes, tile_bytes, 0), batch * tile_bytes
     if block.is_carried:
-        c_steps = (tile.line_bytes, c_bytes, round_up(block.rows, tile.rows) * tile.line_bytes)
+        c_steps = (tile.line_bytes, tile_bytes, round_up(block.rows, tile.rows) * tile.line_bytes)
         c_bytes = c_steps[2] * block.panels
+    elif rows_outer:
+        c_steps = (batch * tile.line_bytes, 0, tile.line_bytes)
     call = multiply_call(
         tile,
         row_counts=row_counts,
@@ -65,5 +85,6 @@ def block_call(
         epilogue=finish,
         rows_outer=rows_outer,
         a_ahead_step=a_ahead_step,
+        batch=batch,
     )
     return call, c_bytes

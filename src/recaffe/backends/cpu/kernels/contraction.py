@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from recaffe.backends.cpu.instruction_sets.amx import MatrixMultiplier
+from recaffe.backends.cpu.instruction_sets.amx import SIDE, MatrixMultiplier
 from recaffe.backends.cpu.kernels import walk
 from recaffe.backends.cpu.kernels.block import Block, block_call
 from recaffe.backends.cpu.kernels.epilogue import Epilogue
@@ -15,6 +15,7 @@ from recaffe.backends.cpu.kernels.partition import Product, partition, reused_by
 from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES
 from recaffe.codegen.builder import Builder, Value
 from recaffe.codegen.jit import Kernel
+from recaffe.graph.ops import Shape
 from recaffe.graph.views import View, merge_axes
 
 # A matrix multiplier takes the depth whole, unless a tile of A and a panel would leave the cache.
@@ -36,6 +37,19 @@ class Rows(NamedTuple):
     runs: Sequence[Run]
     step: int
     group_step: int = 0
+    # The height and width of images that have a row for every pixel, if not all are wanted.
+    grid: Shape | None = None
+
+
+def fills_registers(machine: Machine, a: Rows, panels: View) -> bool:
+    """Whether a matrix multiplier could read these runs where they are."""
+    multiplier = machine.multiplier(a.starts.dtype)
+    if not isinstance(multiplier, MatrixMultiplier) or not a.runs:
+        return False
+    *others, last = a.runs
+    # Any bytes may meet the zeros that follow a panel, but a NaN may not.
+    may_overrun = multiplier.is_integer and last.line + last.steps == math.prod(panels.shape[2:4])
+    return not any(run.steps % SIDE for run in (others if may_overrun else a.runs))
 
 
 def contraction_launch(
@@ -55,7 +69,8 @@ def contraction_launch(
     loops = merge_axes(a.starts.shape, [a.starts.strides])
     pitch = loops[-1][1][0] * a.starts.item_size if loops else 0
 
-    product = Product(groups, rows, columns, depth, len(chunks), pitch)
+    in_place = len(loops) == 1 and fills_registers(machine, a, panels)
+    product = Product(groups, rows, columns, depth, len(chunks), pitch, in_place)
     row_blocks, panel_blocks, by_panels, rows_outer = partition(machine, tile, product, tasks)
     tiles = ceil_div(rows, tile.rows)
     block = Block(
@@ -75,6 +90,8 @@ def contraction_launch(
         panel_bytes=panels.strides[1] * 4,
         rows_outer=rows_outer,
         a_ahead_step=ceil_div(tile.rows * pitch, a.runs[0].steps if a.runs else 1),
+        in_place=pitch * in_place,
+        grid=a.grid,
     )
     arguments = {
         "multiply": multiply,

@@ -90,7 +90,8 @@ def depthwise_launch(
         is_masked=channels < machine.lanes or (writes_once and channels % machine.lanes > 0),
     )
     bands, vectors = batch * ceil_div(height, block.lines), ceil_div(channels, machine.lanes)
-    tasks = machine.tasks_for(batch * height * width * vectors * (weights.shape[0] + 4))
+    cycles_a_vector = weights.shape[0] + 8 * math.prod(window.stride)
+    tasks = machine.tasks_for(batch * height * width * vectors * cycles_a_vector)
     band_blocks = min(bands, tasks)
     channel_blocks = min(round_up(tasks, band_blocks) // band_blocks, max(vectors // 4, 1))
     expression, parameters = lifted(epilogue.expression)

@@ -122,3 +122,28 @@ def epilogue_kernel(
 
         walk.vectors(k, k.integer(0), columns, column)
         line.add(length * source_step)
+
+
+def cropping_call(epilogue: Call, grid: Shape, size: Shape) -> Call:
+    """The epilogue for images of `size`, given results for the larger `grid` that they begin."""
+    names = "grid_height", "grid_width", "height", "width"
+    arguments = dict(zip(names, (*grid, *size), strict=True))
+    return Call(Kernel(cropping_kernel), {"epilogue": epilogue, **arguments})
+
+
+def cropping_kernel(k: Builder) -> None:
+    source, source_step, first_row, rows, *columns = k.parameters(6)
+    grid_height, grid_width = k.argument("grid_height"), k.argument("grid_width")
+    end, first_line = first_row + rows, first_row // grid_width
+    image, y = k.variable(first_line // grid_height), k.variable(first_line % grid_height)
+    with k.loop(first_line * grid_width, end, grid_width) as start:
+        first, last = k.max(start, first_row), k.min(start + k.argument("width"), end)
+        with k.when((y.get() < k.argument("height")) & (first < last)):
+            line = image.get() * k.argument("height") + y.get()
+            where = line * k.argument("width") + first - start, last - first
+            results = source + (first - first_row) * source_step
+            k.call(k.argument("epilogue"), results, source_step, *where, *columns)
+        y.add(1)
+        with k.when(y.get().equals(grid_height)):
+            y.set(0)
+            image.add(1)

@@ -43,6 +43,16 @@ class Launch(NamedTuple):
     scratch_bytes: int = 0
 
 
+class Relocatable(NamedTuple):
+    """As an argument: a table of these launches, for a kernel that fills in its addresses.
+
+    It is the numbers of launches, words and addresses, the words, and each address's position and
+    slot. The kernel's scratch is followed by room for a copy of the words.
+    """
+
+    launches: Sequence[Launch]
+
+
 class Machine(NamedTuple):
     target: Target
     threads: int
@@ -64,6 +74,11 @@ class Machine(NamedTuple):
     @property
     def lanes(self) -> int:
         return self.target.lanes
+
+    @property
+    def remoteness(self) -> float:
+        """From 0 to 1: how much more data costs from another core than on a chip of two."""
+        return min(max(self.threads - 2, 0) / 14, 1)
 
     def tasks_for(self, cycles: float) -> int:
         """Several a thread, so that one that is held up can be relieved."""

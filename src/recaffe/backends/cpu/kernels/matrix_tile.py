@@ -1,7 +1,7 @@
 """The loops over a block of tiles, for a multiplier whose registers are matrices.
 
-Such a register is loaded from evenly spaced rows, so each tile of A is first gathered: its runs are
-laid end to end, with zeros up to a whole register. That serves any window, and any depth.
+Such a register is loaded from evenly spaced rows. Where A's are not, or its runs do not fill whole
+registers, each tile is first gathered: its runs are laid end to end, with zeros to make them up.
 """
 
 from __future__ import annotations
@@ -33,53 +33,59 @@ def matrix_multiply_call(
     most_runs: int,
     most_words: int,
     kept: tuple[int, int] | None,
+    in_place: int,
     epilogue: Call,
 ) -> tuple[Call, int]:
     """A kernel with the parameters of `multiply_kernel`, and the bytes that it needs at C.
 
     A call has at most so many runs, and words in all. If sums are carried from call to call, `kept`
     has the most rows and panels of a block. A register's row is 16 adjacent words of A, and the
-    next 16 are 16 times `a_step` further on.
+    next 16 are 16 times `a_step` further on. `in_place` is the distance between rows that need no
+    gathering, or else 0.
     """
     rows, panels = kept or (1, 1)
     tile_bytes = ceil_div(panels, _PANELS_A_BATCH) * _BATCH_BYTES
     c_bytes = ceil_div(rows, tile.rows) * tile_bytes
     most_steps = most_words // SIDE + most_runs
     pitch = apart((most_steps + 1) * _ROW_BYTES)
+    tables_bytes = apart(16 * most_steps + 8 * most_runs + 8)
     arguments = {
         "columns": columns,
         "a_step": a_step * SIDE,
         "panel_bytes": panel_bytes,
         "c_tile_step": tile_bytes if kept else 0,
         "c_batch_step": _BATCH_BYTES if kept else 0,
-        "gathered_start": c_bytes,
-        "pitch": pitch,
+        "places_start": c_bytes,
+        "gathered_start": c_bytes + tables_bytes,
+        "pitch": in_place or pitch,
         "epilogue": epilogue,
     }
-    tables_bytes = apart(8 * most_steps + 32 * most_runs + 32)
-    call = Call(Kernel(matrix_multiply_kernel, (tile.multiplier,)), arguments)
-    return call, c_bytes + tile.rows * pitch + tables_bytes
+    call = Call(Kernel(matrix_multiply_kernel, (tile.multiplier, bool(in_place))), arguments)
+    return call, c_bytes + tables_bytes + (0 if in_place else tile.rows * pitch)
 
 
-def matrix_multiply_kernel(k: Builder, multiplier: MatrixMultiplier) -> None:
+def matrix_multiply_kernel(k: Builder, multiplier: MatrixMultiplier, in_place: bool) -> None:
     table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(13)
     runs, runs_end, accumulate, first_row, first_column, _ = rest
-    gathered, pitch = c + k.argument("gathered_start"), k.argument("pitch")
-    places = gathered + pitch * (2 * SIDE)
+    places = c + k.argument("places_start")
     lines = places + (runs_end - runs) // RUN_BYTES * 8 + 8
-    lines_end = _place_runs(k, runs, runs_end, places, lines)
+    lines_end = _place_runs(k, runs, runs_end, places, lines, in_place)
 
-    multiplier.begin(k)
     with k.loop(0, count, 2 * SIDE) as row:
         rows = k.min(count - row, 2 * SIDE)
-        _gather(k, table + row * 8, rows, a, runs, runs_end, places, gathered)
+        with k.when(row.equals(0) | (rows < 2 * SIDE)):
+            upper, lower = k.min(rows, SIDE), k.max(rows - SIDE, 1)
+            multiplier.begin(k, {0: upper, 1: upper, _A: upper, 2: lower, 3: lower, _A + 1: lower})
+        left = a + k.word(table, row) if in_place else c + k.argument("gathered_start")
+        if not in_place:
+            _gather(k, table + row * 8, rows, a, runs, runs_end, places, left)
         tile = c + row // (2 * SIDE) * k.argument("c_tile_step")
         with k.loop(first_panel, last_panel, _PANELS_A_BATCH) as first:
             batch = tile + (first - first_panel) // _PANELS_A_BATCH * k.argument("c_batch_step")
             last = k.min(first + _PANELS_A_BATCH, last_panel)
             with k.loop(first, last) as panel:
                 weights = b + (panel - first_panel) * k.argument("panel_bytes")
-                operands = gathered, weights, batch + (panel - first) * _LINE_BYTES
+                operands = left, weights, batch + (panel - first) * _LINE_BYTES
                 for is_tall in k.either(rows > SIDE):
                     for is_wide in k.either(k.argument("columns") > (panel * 2 + 1) * SIDE):
                         shape = 1 + is_tall, 1 + is_wide
@@ -93,22 +99,26 @@ def matrix_multiply_kernel(k: Builder, multiplier: MatrixMultiplier) -> None:
     multiplier.end(k)
 
 
-def _place_runs(k: Builder, runs: Value, runs_end: Value, places: Value, lines: Value) -> Value:
-    """List where each run goes in a gathered row, and each step's lines of B. Returns their end.
+def _place_runs(
+    k: Builder, runs: Value, runs_end: Value, places: Value, lines: Value, in_place: bool
+) -> Value:
+    """List where each run goes in a gathered row, and each step's offsets in A and B.
 
-    A run whose lines follow the last one's follows it in the row. Any other begins a new step.
+    Returns the end of the second list. A run whose lines follow the last one's follows it in the
+    row. Any other begins a new step.
     """
     place, next_line = k.variable(k.integer(0)), k.variable(k.integer(-1))
     entry = k.variable(lines)
     with k.loop(runs, runs_end, RUN_BYTES) as run:
-        line, words, covered = k.word(run, 1), k.word(run, 2), (entry.get() - lines) * 8
+        line, words, covered = k.word(run, 1), k.word(run, 2), (entry.get() - lines) * 4
         start = k.select(line.equals(next_line.get()), place.get(), covered)
         k.set_word(places, (run - runs) // RUN_BYTES, start)
         place.set(start + words * 4)
         next_line.set(line + words * _LINE_BYTES)
         with k.loop(covered, place.get(), _ROW_BYTES) as step:
-            k.store(line + (step - start) * (_LINE_BYTES // 4), entry.get())
-            entry.add(8)
+            k.set_word(entry.get(), 0, k.word(run, 0) + step - start if in_place else step)
+            k.set_word(entry.get(), 1, line + (step - start) * (_LINE_BYTES // 4))
+            entry.add(16)
     k.set_word(lines, -1, -1)
     return entry.get()
 
@@ -167,16 +177,14 @@ def _tile(
                 multiplier.load(k, register, place, _C_STEP)
             else:
                 multiplier.zero(k, register)
-    row = k.variable(a)
-    with k.loop(*steps, 8) as entry:
-        line = b + k.word(entry, 0)
+    with k.loop(*steps, 16) as entry:
+        row, line = a + k.word(entry, 0), b + k.word(entry, 1)
         for i in range(high):
-            multiplier.load(k, _A + i, row.get() + pitch * (i * SIDE), pitch)
+            multiplier.load(k, _A + i, row + pitch * (i * SIDE), pitch)
             for j in range(wide):
                 if i == 0:
                     multiplier.load(k, _B + j, line + j * _ROW_BYTES, _LINE_BYTES)
                 multiplier.multiply(k, i * 2 + j, _A + i, _B + j)
-        row.add(_ROW_BYTES)
         with k.when(is_first):
             for offset in range(0, SIDE * _LINE_BYTES, CACHE_LINE):
                 k.prefetch(line, _BYTES_AHEAD + offset, nearest=False)

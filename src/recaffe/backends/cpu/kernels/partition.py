@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from recaffe.backends.cpu.instruction_sets.amx import MatrixMultiplier
 from recaffe.backends.cpu.instruction_sets.base import Tile
-from recaffe.backends.cpu.kernels.launch import Machine, ceil_div, round_up
+from recaffe.backends.cpu.kernels.launch import CACHE_LINE, Machine, ceil_div, round_up
 
 _MOST_ROWS_A_TASK = 1024
 _ROWS_A_READING = 64
-# For a matrix multiplier, in cycles: a word of depth gathered for a tile, fetched for a panel, and
-# multiplied in a tile; and what a tile and a task cost besides.
-_GATHER, _FETCH, _MULTIPLY, _TILE, _TASK = 8, 16, 6, 400, 1500
+# In cycles, for a matrix multiplier: a word of a tile's depth multiplied, and gathered.
+_MULTIPLY, _GATHER = 6, 8
+# What a tile's vector costs besides its depth, and what a task does.
+_VECTOR, _TASK = 6, 1500
+# Fetching a cache line from beyond the second level, and what a large chip adds to that.
+_LINE, _REMOTE_LINE = 10, 16
 
 
 class Product(NamedTuple):
@@ -26,6 +29,8 @@ class Product(NamedTuple):
     passes: int
     # The bytes from one row of A to the next.
     pitch: int
+    # Whether a matrix multiplier can do without gathering.
+    in_place: bool
 
 
 class Partition(NamedTuple):
@@ -45,16 +50,14 @@ def reused_bytes(machine: Machine) -> int:
 @functools.lru_cache(1024)
 def partition(machine: Machine, tile: Tile, product: Product, tasks: int = 0) -> Partition:
     """Given `tasks`, each has about that share of the rows, with all their columns."""
-    if isinstance(tile.multiplier, MatrixMultiplier) and not tasks:
-        return _for_matrices(machine, tile, product)
-    groups, rows, columns, words, passes, pitch = product
+    if not tasks and (isinstance(tile.multiplier, MatrixMultiplier) or machine.threads > 4):
+        return _by_traffic(machine, tile, product)
+    groups, rows, columns, words, passes, *_ = product
     tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, tile.width)
     rows_outer = panels * words * tile.line_bytes <= reused_bytes(machine) and tiles > 8
-    row_bytes = max(min(pitch, words * 4 // passes), 4)
-    most_rows = _MOST_ROWS_A_TASK if rows_outer else min(reused_bytes(machine) // row_bytes, 384)
     cycles = groups * rows * panels * tile.vectors * (words * tile.multiplier.cost // 2 + 4)
     wanted = ceil_div(machine.tasks_for(cycles), groups)
-    row_blocks = ceil_div(tiles, max(most_rows // tile.rows, 8))
+    row_blocks = _least_row_blocks(machine, tile, product, rows_outer)
     # A thread that keeps its rows from layer to layer finds them in its own cache. But it reads
     # all the weights, and with few rows that takes longer than the arithmetic.
     by_panels = not rows_outer and columns > rows and rows < _ROWS_A_READING * machine.threads
@@ -73,26 +76,41 @@ def partition(machine: Machine, tile: Tile, product: Product, tasks: int = 0) ->
     return Partition(row_blocks, panel_blocks, by_panels, rows_outer)
 
 
-def _for_matrices(machine: Machine, tile: Tile, product: Product) -> Partition:
-    """Each task gathers its rows and fetches its panels, which can cost more than multiplying."""
-    groups, rows, columns, words, passes, _ = product
-    tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, tile.width)
-    most_panels = max(machine.cache_bytes // 2 // max(words // passes * tile.line_bytes, 1), 1)
-    least_blocks = ceil_div(rows, _MOST_ROWS_A_TASK // (4 if passes > 1 else 1))
+def _least_row_blocks(machine: Machine, tile: Tile, product: Product, rows_outer: bool) -> int:
+    """Unless rows are outermost, a task's rows must stay in the cache from panel to panel."""
+    row_bytes = max(min(product.pitch, product.words * 4 // product.passes), 4)
+    most_rows = _MOST_ROWS_A_TASK if rows_outer else min(reused_bytes(machine) // row_bytes, 384)
+    return ceil_div(ceil_div(product.rows, tile.rows), max(most_rows // tile.rows, 8))
 
-    def cycles(choice: Partition) -> float:
-        high, wide = ceil_div(tiles, choice.row_blocks), ceil_div(panels, choice.panel_blocks)
-        task = words * (high * _GATHER + wide * _FETCH + high * wide * _MULTIPLY)
-        task += high * wide * _TILE + _TASK
-        rounds = ceil_div(groups * choice.row_blocks * choice.panel_blocks, machine.threads)
+
+def _by_traffic(machine: Machine, tile: Tile, product: Product) -> Partition:
+    """With many threads or a fast multiplier, fetching operands can outlast multiplying them."""
+    groups, rows, columns, words, passes, pitch, in_place = product
+    tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, tile.width)
+    is_matrix, panel_bytes = isinstance(tile.multiplier, MatrixMultiplier), words * tile.line_bytes
+    vectors, line = tile.rows * tile.vectors, _LINE + _REMOTE_LINE * machine.remoteness
+    a_tile = vectors * (_VECTOR + words * tile.multiplier.cost / 2)
+    most_panels, gathering = 4 if passes > 1 else panels, 0
+    if is_matrix:
+        a_tile, gathering = vectors * _VECTOR + words * _MULTIPLY, words * _GATHER * (not in_place)
+        most_panels = max(machine.cache_bytes // 2 * passes // max(panel_bytes, 1), 1)
+    threads = min(machine.tasks_for(groups * tiles * panels * a_tile), machine.threads)
+
+    def choice(panel_blocks: int, rounds: int) -> tuple[float, Partition]:
+        wide = ceil_div(panels, panel_blocks)
+        rows_outer = wide * panel_bytes <= reused_bytes(machine) and tiles > 8
+        least = _least_row_blocks(machine, tile, product, passes == 1 and (rows_outer or is_matrix))
+        sharers = max(threads // (groups * panel_blocks), 1)
+        row_blocks = min(round_up(max(sharers * rounds, least), sharers), tiles)
+        high = ceil_div(tiles, row_blocks)
+        own = ceil_div(groups * row_blocks * panel_blocks, threads)
+        # A thread that has all the columns of its rows probably wrote most of those rows itself.
+        row_lines = min(pitch, words * 4) / CACHE_LINE * (1 if panel_blocks > 1 else 0.5)
+        task = high * (wide * a_tile + gathering + tile.rows * row_lines * line) + _TASK
+        fetched = wide * panel_bytes / CACHE_LINE * line * ceil_div(groups * panel_blocks, threads)
         # Some thread is always late, by a part of its last task.
-        return task * (rounds + 0.2 * (machine.threads > 1))
+        cycles = task * (own + 0.2 * (threads > 1)) + fetched
+        return cycles, Partition(row_blocks, panel_blocks, panel_blocks > 1, rows_outer)
 
     counts = {ceil_div(panels, wide) for wide in range(1, min(panels, most_panels) + 1)}
-    choices = [
-        Partition(min(max(machine.threads * rounds // (groups * n), least_blocks), tiles), n)
-        for n in sorted(counts)
-        for rounds in (1, 2, 4, 8)
-    ]
-    best = min(choices, key=cycles)
-    return best._replace(by_panels=columns // best.panel_blocks > rows // best.row_blocks)
+    return min(choice(count, rounds) for count in counts for rounds in (1, 2, 4, 8))[1]

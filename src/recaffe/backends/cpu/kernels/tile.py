@@ -12,7 +12,7 @@ from typing import Any
 
 from recaffe.backends.cpu.instruction_sets.base import Multiplier, Tile
 from recaffe.backends.cpu.kernels.launch import CACHE_LINE, Call, ceil_div
-from recaffe.codegen.builder import Builder, Variable
+from recaffe.codegen.builder import Builder, Value, Variable
 from recaffe.codegen.jit import Kernel
 
 # A run is three words: its offset in A, its offset in a panel of B, and its number of steps.
@@ -67,11 +67,13 @@ def multiply_call(
     epilogue: Call | None = None,
     rows_outer: bool = False,
     a_ahead_step: int = 0,
+    batch: int = 0,
 ) -> Call:
     """A kernel for blocks with so many rows; others are rounded up to whole tiles.
 
     `c_steps` are the bytes between C's rows, its tiles of rows, and its panels. With `rows_outer`,
     the next tile's rows are prefetched, `a_ahead_step` bytes a line. Otherwise the next panel is.
+    With a `batch`, C holds only so many tiles of the inner loop, and the epilogue takes them all.
     """
     panels = ceil_div(columns, tile.width)
     last_vectors = ceil_div(columns - (panels - 1) * tile.width, tile.lanes)
@@ -94,6 +96,8 @@ def multiply_call(
         "c_step": c_steps[0],
         "c_tile_step": c_steps[1],
         "c_panel_step": c_steps[2],
+        "batch": batch or 1,
+        "reuses_c": int(batch > 0),
         "epilogue": epilogue or 0,
         "a_ahead_step": min(a_ahead_step, CACHE_LINE),
     }
@@ -117,12 +121,12 @@ def multiply_kernel(k: Builder, rows_outer: bool) -> None:
     share = k.min((width * 4 + tiles - 1) // tiles, CACHE_LINE)
     ranges = [(k.integer(0), tiles), (first_panel, last_panel)][:: 1 if rows_outer else -1]
 
-    with k.loop(*ranges[0]) as outer, k.loop(*ranges[1]) as inner:
-        tile, panel = (outer, inner) if rows_outer else (inner, outer)
-        row, panels_in = tile * height, panel - first_panel
-        rows = k.min(count - row, height)
-        lines = b + panels_in * k.argument("panel_bytes")
-        place = c + tile * k.argument("c_tile_step") + panels_in * k.argument("c_panel_step")
+    def multiply(tile: Value, panel: Value, place: Value) -> None:
+        row = tile * height
+        rows, lines = (
+            k.min(count - row, height),
+            b + (panel - first_panel) * k.argument("panel_bytes"),
+        )
         if rows_outer:
             ahead, ahead_step = a + k.word(table, row + rows), k.argument("a_ahead_step")
         else:
@@ -139,7 +143,19 @@ def multiply_kernel(k: Builder, rows_outer: bool) -> None:
         kernel = k.word(k.argument("tiles"), variant)
         prefetch = wanted[0].get(), wanted[1].get(), int(not rows_outer)
         k.call(kernel, table + row * 8, a, lines, place, runs, runs_end, accumulate, *prefetch)
+
+    with k.loop(*ranges[0]) as outer, k.loop(*ranges[1], k.argument("batch")) as first:
+        last = k.min(first + k.argument("batch"), ranges[1][1])
+        spans = [(outer, outer + 1), (first, last)][:: 1 if rows_outer else -1]
+        (top, bottom), (left, right) = spans
+        steps = k.argument("c_tile_step"), k.argument("c_panel_step")
+        own = top * steps[0] + (left - first_panel) * steps[1]
+        corner = c + k.select(k.argument("reuses_c").differs(0), 0, own)
+        with k.loop(first, last) as inner:
+            tile, panel = (outer, inner) if rows_outer else (inner, outer)
+            multiply(tile, panel, corner + (inner - first) * steps[rows_outer])
         with k.when(first_row.differs(NO_EPILOGUE)):
-            columns = k.min(k.argument("columns") - panel * width, width)
-            where = first_row + row, rows, first_column + panel * width, columns
-            k.call(k.argument("epilogue"), place, k.argument("c_step"), *where)
+            rows = k.min(count, bottom * height) - top * height
+            columns = k.min(k.argument("columns"), right * width) - left * width
+            where = first_row + top * height, rows, first_column + left * width, columns
+            k.call(k.argument("epilogue"), corner, k.argument("c_step"), *where)

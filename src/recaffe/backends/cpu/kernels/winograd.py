@@ -35,6 +35,7 @@ from recaffe.backends.cpu.kernels.winograd_stages import (
     products_launch,
     transform_call,
 )
+from recaffe.backends.cpu.kernels.winograd_time import WinogradWork
 from recaffe.codegen.builder import Builder
 from recaffe.codegen.jit import Kernel
 from recaffe.graph.ops import Shape, Window
@@ -117,6 +118,8 @@ def convolution_launches(
     is_fused = own_tiles >= least or (
         own_tiles >= 1 and weight_bytes <= tiling.tiles * tile_bytes * 2
     )
+    work = WinogradWork(groups, tiling.tiles, tiling.planes, tiling.layers * channels, columns)
+    is_fused |= work.fused(machine) < work.staged(machine)
     tasks = min(round_up(ceil_div(row_tiles, block), machine.threads), row_tiles)
     rows = (ceil_div(row_tiles, tasks) if is_fused else row_tiles) * tile.rows
     a, c = Planes(apart(rows * a_row), a_row), Planes(apart(rows * c_row), c_row)

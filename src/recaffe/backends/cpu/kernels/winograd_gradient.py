@@ -7,6 +7,8 @@ sums are small, every thread has its own, and no plane passes from one core to a
 
 from __future__ import annotations
 
+import itertools
+
 from recaffe.backends.cpu.kernels.contraction import share
 from recaffe.backends.cpu.kernels.launch import (
     Call,
@@ -52,9 +54,9 @@ def weight_gradient_launches(
     result: View,
     new_scratch: NewScratch,
 ) -> list[Launch]:
-    """`result` is (groups, taps, channels, columns), with the columns rounded up to vectors."""
+    """`result` is (groups, channels, taps, columns), with the columns rounded up to vectors."""
     tiling, lanes = Tiling(machine, window, outputs, y.shape), machine.lanes
-    channels, columns = result.shape[2:]
+    _, channels, taps, columns = result.shape
     # Every group must start on a panel.
     vectors = machine.multiplier().best_tile(columns).vectors
     while groups > 1 and columns % (vectors * lanes):
@@ -139,10 +141,14 @@ def weight_gradient_launches(
                 ),
             ]
 
-    tap_bytes, square = channels * columns * 4, tiling.taps**2
+    tap_bytes, square = columns * 4, tiling.taps**2
     steps = {"source_step": c_plane, "source_ahead": 256, "target_step": tap_bytes}
     back = transform_call(Transform("weights", outputs, tiling.taps, True), None, **steps)
-    pieces = [(n * tap_bytes, n * square * tap_bytes) for n in range(groups * tiling.layers)]
+    places = itertools.product(range(groups), range(tiling.layers), range(channels))
+    pieces = [
+        (number * tap_bytes, ((group * channels + channel) * taps + layer * square) * tap_bytes)
+        for number, (group, layer, channel) in enumerate(places)
+    ]
     last = pieces_launch(machine, back, sums, result, pieces, tap_bytes)
     return [*launches, last._replace(name=tiling.name)]
 
