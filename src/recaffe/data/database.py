@@ -1,5 +1,6 @@
 """The images in an LMDB or LevelDB."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.data import datum
+from recaffe.data.decoders import Decoders
 from recaffe.data.images import Images
 from recaffe.data.source import Batch
 from recaffe.errors import DataError
@@ -22,6 +24,7 @@ class DatabaseImages(Images):
         self._database = open_database(path)
         self.backend = self._database.backend
         self._decoder = Decoder(channels)
+        self._elsewhere, self.encoded = Decoders(), False
         first, _ = next(self.read(np.zeros(1, np.int64)))
         self.shape, self.dtype = first.shape, first.dtype.name
         self.encoded = datum.parse(self._database.value(0)).encoded
@@ -36,17 +39,24 @@ class DatabaseImages(Images):
 
     def read(self, indices: NDArray[np.int64]) -> Iterator[tuple[NDArray[Any], int]]:
         values = self._database.read(indices)
-        for row, index in enumerate(indices.tolist()):
+        stored = [values.value(row) for row in range(len(indices))]
+        decode = functools.partial(_image_of, self._decoder)
+        images = self._elsewhere(decode, stored) if self.encoded else [None] * len(stored)
+        for index, value, image in zip(indices.tolist(), stored, images, strict=True):
             name = _Name(self._database, index)
             try:
-                record = datum.parse(values.value(row))
-                image = datum.to_array(record, self._decoder, name)
+                record = datum.parse(value)
+                image = datum.to_array(record, self._decoder, name) if image is None else image
             except DataError as error:
                 raise DataError(f"{name}: {error}.") from None
             yield image, record.label
 
     def read_raw(self, indices: NDArray[np.int64]) -> Batch | None:
         return self._layout.unpack(self._database.read(indices)) if self._layout else None
+
+
+def _image_of(decoder: Decoder, value: bytes) -> NDArray[Any]:
+    return datum.to_array(datum.parse(value), decoder, "")
 
 
 class _Name:

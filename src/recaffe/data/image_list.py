@@ -1,11 +1,13 @@
 """The image files that a list names."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.data.decoders import Decoders
 from recaffe.data.images import Images
 from recaffe.errors import DataError, FileError
 from recaffe.formats.datasets.lists import ImageList
@@ -16,7 +18,7 @@ class ListedImages(Images):
     """Every file is looked for at the start, not hours into training."""
 
     def __init__(self, listing: ImageList, decoder: Decoder) -> None:
-        self._listing, self._decoder = listing, decoder
+        self._listing, self._decoder, self._elsewhere = listing, decoder, Decoders()
         missing = (index for index in range(len(listing)) if not listing.find(listing[index]))
         if (first := next(missing, None)) is not None:
             raise FileError(
@@ -32,10 +34,13 @@ class ListedImages(Images):
         return self._listing.describe(self._listing[index])
 
     def read(self, indices: NDArray[np.int64]) -> Iterator[tuple[NDArray[Any], int]]:
-        for index in indices.tolist():
-            entry = self._listing[index]
+        entries = [self._listing[index] for index in indices.tolist()]
+        paths = [self._listing.find(entry) or entry.name for entry in entries]
+        # A worker stays in the folder that it started in.
+        images = self._elsewhere(self._decoder.read, [os.path.abspath(path) for path in paths])
+        for entry, path, image in zip(entries, paths, images, strict=True):
             try:
-                image = self._decoder.read(self._listing.find(entry) or entry.name)
+                image = self._decoder.read(path) if image is None else image
             except (DataError, FileError) as error:
                 raise type(error)(f"{self._listing.path}:{entry.line}: {error}") from None
             yield image, entry.label

@@ -89,6 +89,14 @@ class ImageLoader(Loader):
             return Schedule(ahead=self._prefetch)
         return Schedule(batches=min(_CHEAP_BYTES // batch_bytes, 64), ahead=0)
 
+    def advice(self) -> str:
+        if not self.images.encoded:
+            return super().advice()
+        return (
+            "Decoding pictures is slow: store them raw, at the size that training needs, with "
+            "convert_imageset --resize_height --resize_width and without --encoded"
+        )
+
     def load(self, samples: Samples, spread: Spread) -> Batch | None:
         indices = self._order.records(samples)
         geometry = self.geometry

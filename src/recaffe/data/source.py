@@ -50,6 +50,10 @@ class Loader(ABC):
     def schedule(self, batch_size: int) -> Schedule:
         return Schedule()
 
+    def advice(self) -> str:
+        """What would make it faster."""
+        return "Keep the data on a local SSD, and give the process more cores"
+
 
 class Source:
     """`next(source)` is a batch. Of `world` processes, each takes every `world`-th sample.
@@ -145,13 +149,15 @@ def _serially(function: Callable[[slice], list[Any]], count: int) -> list[Any]:
 
 
 class _Prefetcher:
-    """Two threads assemble batches, so the decoders have work while one is being stacked."""
+    """A few threads assemble batches, so the decoders have work while one is being stacked."""
 
     def __init__(self) -> None:
         self.process = os.getpid()
         self.jobs: deque[Future[list[Batch | RecaffeError]]] = deque()
         threads = thread_count()
-        self._assemblers = ThreadPoolExecutor(min(2, threads), "recaffe-prefetch")
+        self._assemblers = ThreadPoolExecutor(
+            min(max(threads // 4, 2), threads, 8), "recaffe-prefetch"
+        )
         decoders = ThreadPoolExecutor(threads, "recaffe-decode")
 
         def spread(function: Callable[[slice], list[Any]], count: int) -> list[Any]:

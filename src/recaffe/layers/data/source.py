@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.data.source import Loader, Source
+from recaffe.data.waiting import Waiting
 from recaffe.errors import DefinitionError, FileError
 from recaffe.formats.caffe.schema import Message
 from recaffe.formats.files import locate
 from recaffe.graph.ops import Shape
 from recaffe.layers.base import HostLayer, Weight
+
+log = logging.getLogger(__name__)
 
 
 class SourceLayer(HostLayer):
@@ -42,6 +47,7 @@ class SourceLayer(HostLayer):
             rank=rank,
             world=world,
         )
+        self._waiting = Waiting()
         return ()
 
     @property
@@ -56,7 +62,16 @@ class SourceLayer(HostLayer):
         return self.source.loader.layout(self.batch_size)
 
     def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
-        return next(self.source)
+        asked, batch = time.perf_counter(), next(self.source)
+        if self.context.training and (found := self._waiting.note(asked, time.perf_counter())):
+            share, rate = found
+            log.info(
+                "Data is the limit: layer %r gives %.0f records a second, and training waits for "
+                "it %.0f%% of the time. %s.",
+                *(self.definition.name, rate * self.batch_size, 100 * share),
+                self.source.loader.advice(),
+            )
+        return batch
 
     def position(self) -> Any:
         return self.source.position
