@@ -1,27 +1,29 @@
-"""recaffe and PyTorch on a GPU, with the data already there."""
+"""recaffe on a GPU: from an array on the host to another, and a training step."""
 
 from __future__ import annotations
 
+import itertools
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from benchmarks import weights
-from benchmarks.files import SGD, Files, Job
+import recaffe
+from benchmarks.files import Files, Job
 from benchmarks.weights import Array
 from recaffe.backends.base import Options, Timing
-from recaffe.formats.caffe.schema import pb
-from recaffe.formats.caffe.weights import read_weights
 from recaffe.net.net import Net
 from recaffe.solver.solver import Solver
 
-if TYPE_CHECKING:
-    import torch
-
 # The first pass compiles, and cuDNN's benchmark mode and graph capture want a few more.
-_WARM_PASSES = 3
+WARM_PASSES = 3
+# They give random bytes a mean of 0 and a variance of 1.
+MEAN, SCALE = 127.5, 1 / 74
+# More than the processor's cache holds.
+_STREAMED_PICTURES = 1024
 
 
 @dataclass
@@ -33,99 +35,85 @@ class Engine:
     launches: Callable[[], list[Timing]] = list
 
 
-def ours(files: Files, job: Job, device: str, options: Options) -> Engine:
-    solver = None
-    if job.train:
-        solver = Solver(files.solver(job), device=device, options=options, exposes_blobs=False)
-        net = solver.net
-        net.blobs["label"].data_memory.assign(np.load(files.label(job)))
-    else:
-        net = Net(files.model(job), pb.TEST, device=device, options=options, exposes_blobs=False)
-        net.load_weights(files.caffemodel(job.name))
-    net.blobs["data"].data_memory.assign(np.load(files.data(job)))
+def inputs(files: Files, job: Job) -> dict[str, NDArray[Any]]:
+    """Ordinary arrays: floats in Caffe's order and, for a net that takes pictures, their bytes."""
+    floats = np.load(files.data(job))
+    if floats.ndim != 4:
+        return {"floats": floats}
+    return {"floats": floats, "uint8": _pictures(len(floats), floats.shape)}
+
+
+def repeated(call: Callable[[], Any]) -> Engine:
+    def run(count: int) -> None:
+        for _ in range(count):
+            call()
+
+    run(WARM_PASSES)
+    return Engine(run, call())
+
+
+def calls(files: Files, job: Job, device: str, precision: str) -> dict[str, Engine]:
+    """`model(array)`, for each kind of input."""
+    model = _model(files, job, device, precision)
+    return {kind: repeated(lambda x=x: model(x)) for kind, x in inputs(files, job).items()}
+
+
+def streams(files: Files, job: Job, device: str, precision: str) -> dict[str, Engine]:
+    """`model.stream`, where a pass is a batch of bytes, which come together or one by one."""
+    model, shape = _model(files, job, device, precision), job.layers[0].shape
+    batch = shape[0]
+    pictures = _pictures(max(_STREAMED_PICTURES // batch, 1) * batch, shape)
+
+    def engine(items: NDArray[Any], each: int) -> Engine:
+        def results(count: int) -> Any:
+            source = itertools.islice(itertools.cycle(items), count * each)
+            return model.stream(source, batch=batch)
+
+        deque(results(WARM_PASSES), maxlen=0)
+        return Engine(
+            lambda count: deque(results(count), maxlen=0).clear(), np.vstack([*results(1)])
+        )
+
+    batches = pictures.reshape(-1, batch, *pictures.shape[1:])
+    return {"batches": engine(batches, 1), "pictures": engine(pictures, batch)}
+
+
+def training(files: Files, job: Job, device: str, options: Options) -> dict[str, Engine]:
+    """A step on a batch that is already on the device."""
+    solver = Solver(files.solver(job), device=device, options=options, exposes_blobs=False)
+    net = solver.net
+    net.load_weights(files.caffemodel(job.name))
+    net.blobs["label"].assign(np.load(files.label(job)))
+    net.blobs["data"].assign(np.load(files.data(job)))
 
     def run(count: int) -> None:
-        if solver:
-            solver.step(count)
-        else:
-            for _ in range(count):
-                net.forward()
+        solver.step(count)
         net.backend.synchronize()
 
-    def launches() -> list[Timing]:
-        timings: list[Timing] = []
-        net.runner.timings = timings
-        run(1)
-        net.runner.timings = None
-        return timings
-
-    run(_WARM_PASSES)
-    output = net.blobs["loss" if job.train else "prob"]
-    return Engine(run, output.data_memory.copy(output.shape), launches)
-
-
-def pytorch(
-    files: Files, job: Job, precision: str, channels_last: bool, compiled: bool = False
-) -> Engine:
-    """With cuDNN's benchmark mode and the fused optimiser, replayed as a CUDA graph."""
-    import torch
-
-    from benchmarks.engines.pytorch import Model, memory_format
-
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-    half = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision)
-    images = torch.from_numpy(np.load(files.data(job))).cuda()
-    layout = memory_format(images.ndim, channels_last)
-    with torch.device("cuda"):
-        model: Any = Model(job.layers, None if job.train else _weights(files, job.name))
-    model, images = model.to(memory_format=layout), images.contiguous(memory_format=layout)
-    if compiled:
-        model.compile()
-    if job.train:
-        labels = torch.from_numpy(np.load(files.label(job))).long().cuda()
-        optimiser = torch.optim.SGD(model.parameters(), **SGD, fused=True)  # type: ignore[arg-type]
-
-        def step() -> torch.Tensor:
-            optimiser.zero_grad()
-            with torch.autocast("cuda", half, enabled=half is not None, cache_enabled=False):
-                loss: Any = torch.nn.functional.cross_entropy(model(images), labels)
-            loss.backward()
-            optimiser.step()
-            return torch.detach(loss)
-    else:
-        model, images = model.eval().to(half), images.to(half)
-
-        def step() -> torch.Tensor:
-            with torch.no_grad():
-                return torch.softmax(model(images), 1)
-
-    return _replayed(step)
-
-
-def _weights(files: Files, name: str) -> weights.Weights:
-    layers = read_weights(files.caffemodel(name))
-    return {layer.name: [np.array(blob.data) for blob in layer.blobs] for layer in layers}
-
-
-def _replayed(step: Callable[[], torch.Tensor]) -> Engine:
-    import torch
-
-    cuda: Any = torch.cuda
-    side, graph = cuda.Stream(), cuda.CUDAGraph()
-    side.wait_stream(cuda.current_stream())
-    with cuda.stream(side):
-        for _ in range(_WARM_PASSES):
-            step()
-    cuda.synchronize()
-    with cuda.graph(graph):
-        output = step()
-
-    # The graph holds the addresses of what `step` refers to, but does not keep it alive.
-    def run(count: int, owner: object = step) -> None:
-        for _ in range(count):
-            graph.replay()
-        cuda.synchronize()
-
     run(1)
-    return Engine(run, output.float().cpu().numpy())
+    loss = net.blobs["loss"].read()
+    run(WARM_PASSES)
+    return {"": Engine(run, loss, lambda: _launches(net, run))}
+
+
+def _model(files: Files, job: Job, device: str, precision: str) -> recaffe.Model:
+    paths, calibration = (files.model(job), files.caffemodel(job.name)), None
+    if precision == "int8":
+        calibration = files.path(job, f"{device.replace(':', '')}.calibration")
+        recaffe.quantize(*paths, files.calibration_data(job), output=calibration, device=device)
+    pictures = {"mean": MEAN, "scale": SCALE} if len(job.layers[0].shape) == 4 else {}
+    return recaffe.load(
+        *paths, device=device, precision=precision, calibration=calibration, **pictures
+    )
+
+
+def _pictures(count: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    return np.random.default_rng(0).integers(0, 256, (count, *shape[2:], shape[1]), np.uint8)
+
+
+def _launches(net: Net, run: Callable[[int], None]) -> list[Timing]:
+    timings: list[Timing] = []
+    net.runner.timings = timings
+    run(1)
+    net.runner.timings = None
+    return timings
