@@ -4,21 +4,36 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.formats.caffe.schema import Message, pb
+from recaffe.graph.views import View
 from recaffe.layers.base import Call, Context, Layer, Tops
 from recaffe.net.net import Net
+from recaffe.runtime import parts
+from recaffe.runtime.device_array import DeviceArray, copy_of
 from recaffe.vision.preparation import ImageBatch, Preparation
 
 Array = NDArray[np.float32]
 # The blobs that take an ImageBatch's arrays. Their spaces keep them apart from users' names.
 _BATCH_BLOBS = ("image pixels", "image placements")
 _PREPARE = "image preparation"
+
+Inputs = Mapping[str, NDArray[Any] | DeviceArray]
+# Arrays on the host, or for inputs on a GPU, DeviceArrays.
+Results = dict[str, Any]
+
+
+class Pictures(NamedTuple):
+    """The bytes that take the place of a net's one input."""
+
+    preparation: Preparation
+    pixels: NDArray[np.uint8] | DeviceArray
+    placements: Array | None = None
 
 
 class ExecutionContext:
@@ -28,34 +43,104 @@ class ExecutionContext:
         self.net = net
         self._for_images: dict[Preparation, ExecutionContext] = {}
         self._writers = {top.name: wired.index for wired in net.layers for top in wired.tops}
+        self._bytes: dict[str, View] = {}
+        self._count_parts = functools.lru_cache(16)(functools.partial(parts.count_parts, net))
 
-    def send(self, inputs: Mapping[str, NDArray[Any]]) -> None:
+    def send(self, inputs: Inputs) -> None:
         """Give these inputs their shapes and values. The others keep theirs."""
+        backend = self.net.backend
         for name, array in inputs.items():
-            self.net.blobs[name].send(array)
+            blob = self.net.blobs[name]
+            if isinstance(array, DeviceArray):
+                view = array.view
+            elif array.dtype != np.uint8 or blob.data_memory.dtype == "uint8":
+                blob.send(array)
+                continue
+            elif not backend.asynchronous:
+                blob.send(array.astype(np.float32))
+                continue
+            else:
+                # A quarter as much crosses the bus, and the plan widens it.
+                view = self._bytes[name] = backend.empty(
+                    array.shape, "uint8", self._bytes.get(name)
+                )
+                backend.upload(view, array)
+            blob.reshape(view.shape)
+            blob.data_memory.bind(view)
 
     def compute(self, names: Iterable[str]) -> dict[str, Array]:
         """Run as far as these blobs need, and return them."""
-        net, names = self.net, list(names)
-        net.forward(0, max([self._writers[name] for name in names], default=0))
-        net.raise_faults()
-        return {name: net.blobs[name].read() for name in names}
+        names = list(names)
+        self._forward(names)
+        return {name: self.net.blobs[name].read() for name in names}
 
-    def run(self, inputs: Mapping[str, NDArray[Any]], names: Iterable[str]) -> dict[str, Array]:
+    def run(self, inputs: Inputs | Pictures, names: Iterable[str]) -> Results:
+        if isinstance(inputs, Pictures):
+            twin, inputs = self._twin(inputs, names := list(names))
+            return twin.run(inputs, names)
+        if not self.net.backend.asynchronous:
+            self.send(inputs)
+            return self.compute(names)
+        names = tuple(names)
+        first, *others = pieces = self._divided(inputs, names)
+        if not others:
+            return self.start(first, names)()
+        results = [wait() for wait in [self.start(piece, names) for piece in pieces]]
+        joined = {name: np.concatenate([each[name] for each in results]) for name in names}
+        is_half = self.net.options.precision in ("fp16", "int8")
+        if is_half and not all(np.isfinite(array).all() for array in joined.values()):
+            # A device traces an overflow to its layer only while it still holds the input.
+            return self.start(inputs, names)()
+        return joined
+
+    def start(self, inputs: Inputs | Pictures, names: Sequence[str]) -> Callable[[], Results]:
+        """As `run`, but a GPU is waited for only when the returned function is called.
+
+        Until then the inputs may be changed, and the context used again.
+        """
+        if isinstance(inputs, Pictures):
+            twin, inputs = self._twin(inputs, names)
+            return twin.start(inputs, names)
         self.send(inputs)
-        return self.compute(names)
+        self._forward(names)
+        blobs, backend = [self.net.blobs[name] for name in names], self.net.backend
+        if any(isinstance(array, DeviceArray) for array in inputs.values()):
+            copies = {b.name: copy_of(b.data_memory.on_device(b.shape), backend) for b in blobs}
+            return lambda: copies
+        waits = {blob.name: blob.data_memory.start_copy(blob.shape) for blob in blobs}
+        return lambda: {name: wait() for name, wait in waits.items()}
 
     def run_images(
         self, preparation: Preparation, batch: ImageBatch, names: Sequence[str]
-    ) -> dict[str, Array]:
-        """As `run`, on a net of one input. It has a twin that begins with the preparation."""
+    ) -> Results:
+        return self.run(Pictures(preparation, *batch), names)
+
+    def _forward(self, names: Sequence[str]) -> None:
+        self.net.forward(0, max([self._writers[name] for name in names], default=0))
+        self.net.raise_faults()
+
+    def _divided(self, inputs: Inputs, names: tuple[str, ...]) -> list[Inputs]:
+        arrays = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray)}
+        size = sum(array.nbytes for array in arrays.values())
+        if size < 2 * parts.LEAST_BYTES or len(arrays) < len(inputs):
+            return [inputs]
+        count = self._count_parts(tuple([(n, x.shape) for n, x in arrays.items()]), size, names)
+        if count == 1:
+            return [inputs]
+        columns = [np.split(array, count) for array in arrays.values()]
+        return [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def _twin(self, pictures: Pictures, names: Sequence[str]) -> tuple[ExecutionContext, Inputs]:
+        """The context of a net that begins with the preparation, and its inputs."""
+        preparation, *arrays = pictures
         if preparation not in self._for_images:
             net, layer = self.net, functools.partial(_Prepare, preparation)
             twin = net.replica(net.compiler, _taking_bytes(net, preparation), {_PREPARE: layer})
             twin.keep(names)
+            twin.blobs[_BATCH_BLOBS[0]].data_memory.dtype = "uint8"
             self._for_images[preparation] = ExecutionContext(twin)
-        arrays = {name: x for name, x in zip(_BATCH_BLOBS, batch, strict=True) if x is not None}
-        return self._for_images[preparation].run(arrays, names)
+        inputs = {name: x for name, x in zip(_BATCH_BLOBS, arrays, strict=True) if x is not None}
+        return self._for_images[preparation], inputs
 
 
 class _Prepare(Layer):

@@ -110,6 +110,21 @@ class SyncedMemory:
         self.backend.download(self._device, array)
         return array
 
+    def start_copy(self, shape: Shape) -> Callable[[], NDArray[Any]]:
+        """As `copy`, but the device is waited for only when the returned function is called."""
+        view = self._device
+        if self._share or self._head != "device" or view is None or view.shape != shape:
+            ready = self.copy(shape)
+            return lambda: ready
+        array = np.empty(shape, self.dtype)
+        wait = self.backend.start_download(view, array)
+
+        def arrive() -> NDArray[Any]:
+            wait()
+            return array
+
+        return arrive
+
     def assign(self, array: NDArray[Any]) -> None:
         """Take over `array` as the contents. The device keeps its copy until that is next used."""
         if self._mirror.loan() is not None and array.size <= self._mirror.buffer.size:
