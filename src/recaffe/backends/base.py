@@ -131,6 +131,8 @@ class Backend(ABC):
     most_callers = 1
     # The most bytes that `allocate` gives at once.
     largest_buffer = sys.maxsize
+    # The precisions in which it trains faster than in float32, the most advisable first.
+    faster_precisions: Sequence[str] = ()
     # DLPack's type and number of the device, if `export` and `borrow` work.
     dlpack_device: tuple[int, int] | None = None
 

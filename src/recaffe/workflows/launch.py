@@ -167,6 +167,15 @@ def _solver_devices(settings: Message, origin: str) -> list[str]:
     return backends.gpus_numbered("all" if spread else str(settings.device_id))
 
 
+def _mention_precisions(solver: Solver) -> None:
+    backend = solver.net.backend
+    if solver.net.options.precision == "float32" and backend.faster_precisions:
+        log.info(
+            "Training in float32. %s is faster with --precision %s, at some cost in accuracy.",
+            *(backend.name, " or ".join(backend.faster_precisions)),
+        )
+
+
 def _train(solver: Solver, job: TrainingJob, team: Team | None = None) -> None:
     effects = {
         "SIGINT": signals.EFFECTS[job.sigint_effect],
@@ -178,6 +187,7 @@ def _train(solver: Solver, job: TrainingJob, team: Team | None = None) -> None:
         if team:
             ParallelTrainer(solver, team, bf16=job.gradient_precision == "bf16")
             solver.synchronize()
+        _mention_precisions(solver)
         log.info("Starting Optimization")
         with job.watching(solver):
             solver.solve()

@@ -11,6 +11,7 @@ from benchmarks import nets
 from recaffe.backends.base import Options
 from recaffe.errors import DataError, DeviceError, DivergenceError
 from recaffe.solver.solver import Solver
+from recaffe.workflows.launch import TrainingJob, launch
 from tests.backends.cuda.emulator import Emulator
 from tests.support import pycaffe as p
 from tests.support import training as t
@@ -108,6 +109,15 @@ def test_an_overflow_of_fp16_names_its_layer(cuda, tmp_path, spoiled):
     weights[...] = kept
     assert np.isnan(net.forward(data=data * np.nan)["third"]).all()
     np.testing.assert_array_equal(net.forward(data=data)["third"], before)
+
+
+@pytest.mark.parametrize(("precision", "count"), [("float32", 1), ("bf16", 0)])
+def test_training_in_float32_mentions_the_faster_precisions(emulated, caplog, precision, count):
+    t.small_project()
+    job = TrainingJob(t.write_solver(max_iter=2), devices=["cuda:0"], options=Options(precision))
+    with caplog.at_level("INFO", "recaffe"):
+        launch(job)
+    assert caplog.text.count("cuda:0 is faster with --precision bf16 or tf32") == count
 
 
 def test_a_precision_that_the_card_lacks_lists_the_others(install, tmp_path):

@@ -42,6 +42,9 @@ class CudaDevice(Backend):
         self.name = f"cuda:{runtime.index}"
         self.dlpack_device = _DLPACK_CUDA, runtime.index
         self.precisions = [n for n, (_, least) in PRECISIONS.items() if runtime.capability >= least]
+        # Tensor cores came with capability 7.0.
+        narrow = ["bf16", "tf32"] if "bf16" in self.precisions else ["fp16"]
+        self.faster_precisions = narrow * (runtime.capability >= 70)
         self.target = Target(CUDA, runtime.units)
         self.trials = StepTrials(self, runtime)
         self.suspects = Suspects()
