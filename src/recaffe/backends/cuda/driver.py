@@ -22,6 +22,7 @@ SIGNATURES = {
     "StreamGetCaptureInfo_v2": "pppppp",
     "StreamUpdateCaptureDependencies": "ppqi",
     "EventRecordWithFlags": "ppi",
+    "MemcpyHtoDAsync_v2": "ppqp",
 }
 
 
@@ -61,6 +62,11 @@ def device_count() -> int:
 @functools.cache
 def _library() -> Library:
     return Library(_FILE, "cu", SIGNATURES)
+
+
+def upload_function() -> int:
+    """The address of the C function that starts a copy from pinned memory to the device."""
+    return ctypes.cast(_library().raw.cuMemcpyHtoDAsync_v2, ctypes.c_void_p).value or 0
 
 
 def captured_last(stream: int) -> list[int]:

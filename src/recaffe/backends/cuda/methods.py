@@ -24,7 +24,7 @@ _LEAST_WINOGRAD_CHANNELS = 16
 _LEAST_WINOGRAD_TILES = 32
 # Where our kernel beats the libraries, as measured on an H100.
 _LEAST_OWN_FLOPS = 1 << 24
-_LEAST_LIBRARY_TERMS = 512
+_LEAST_LIBRARY_TERMS = 1024
 _CUDNN_CHANNEL_MULTIPLE = 64
 _SPLIT_FLOPS_A_BYTE, _BYTES_OF_TWO_LAUNCHES = 35, 16 << 20
 
@@ -73,7 +73,8 @@ def _prefers_implicit(problem: ConvolutionProblem, usual: Method, engines: Engin
         if {*problem.window.kernel} == {1}:
             # A gradient's epilogue is one that the libraries lack.
             return read < _LEAST_LIBRARY_TERMS or problem.direction == "data"
-        return problem.groups > 1 or read % _CUDNN_CHANNEL_MULTIPLE > 0
+        is_wide = read % _CUDNN_CHANNEL_MULTIPLE == 0 and read > _CUDNN_CHANNEL_MULTIPLE
+        return problem.groups > 1 or not is_wide
     if engines.library_tensor_cores or problem.is_pointwise:
         return False
     if usual.name != "winograd":

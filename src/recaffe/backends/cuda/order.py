@@ -25,25 +25,37 @@ def dependencies(accesses: Sequence[Access], address: Addresses) -> list[list[in
     """For each step, the fewest earlier ones that it must follow.
 
     A short program branches freely. A long one runs in two lanes: what lies on a path from one
-    large step to another, and beside it the rest, such as casts of weights and small updates.
+    large step to another, and beside it the rest, such as the weights' casts and gradients.
     """
     after = _without_implied(_clashes(accesses, address))
     if len(after) <= _MOST_FREE_STEPS:
         return after
     sizes = [sum(v.size * v.item_size for v in [*reads, *writes]) for reads, writes, _ in accesses]
-    follows_large = [size > LARGE_STEP_BYTES for size in sizes]
-    leads_to_large = follows_large.copy()
-    for number, earlier in enumerate(after):
+    is_large = [size > LARGE_STEP_BYTES for size in sizes]
+    sources = _sources(accesses)
+    follows_large, leads_to_large = is_large.copy(), [False] * len(after)
+    for number, earlier in enumerate(sources):
         follows_large[number] |= any(follows_large[other] for other in earlier)
     for number in reversed(range(len(after))):
-        for other in after[number]:
-            leads_to_large[other] |= leads_to_large[number]
+        for other in sources[number]:
+            leads_to_large[other] |= is_large[number] or leads_to_large[number]
     last_in_lane: dict[bool, int] = {}
     for number, earlier in enumerate(after):
         lane = follows_large[number] and leads_to_large[number]
         earlier += [last_in_lane[lane]] if lane in last_in_lane else []
         last_in_lane[lane] = number
     return _without_implied(after)
+
+
+def _sources(accesses: Sequence[Access]) -> list[list[int]]:
+    """For each step, those that wrote what it reads."""
+    writers: dict[Buffer, list[int]] = {}
+    found = []
+    for number, (inputs, outputs, _) in enumerate(accesses):
+        found.append([other for view in inputs for other in writers.get(view.memory, ())])
+        for view in outputs:
+            writers.setdefault(view.memory, []).append(number)
+    return found
 
 
 def _clashes(accesses: Sequence[Access], address: Addresses) -> Iterator[list[int]]:

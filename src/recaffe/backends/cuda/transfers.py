@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 from cupy import cuda
 
+from recaffe.backends.cuda import driver
 from recaffe.backends.gpu import staging
+from recaffe.backends.gpu.kernel import power_of_two
 from recaffe.backends.gpu.staging import Bytes
+from recaffe.errors import DeviceError
 
 _SMALL_BYTES, _SMALL_LANES = 64 << 10, 64
-# A chunk crosses the bus while the next is copied. They are few, so that they stay in the cache.
-_CHUNK_BYTES, _CHUNK_LANES = 4 << 20, 4
+# They are few, so that they stay in the processor's cache.
+_LARGE_BYTES, _LARGE_LANES = 12 << 20, 3
 _LANDING_BYTES, _LANDINGS = 64 << 20, 4
 # Pinned memory is scarce, so larger results go the driver's slower way.
 _MOST_PINNED_RESULT_BYTES = 64 << 20
@@ -31,7 +34,8 @@ class _Lane:
         # This wait is also what keeps the host from running far ahead of the device.
         self.done.synchronize()
         if self._size < size:
-            self._memory, self._size = self._allocate(size), size
+            self._size = power_of_two(size)
+            self._memory = self._allocate(self._size)
         return self._memory
 
 
@@ -40,7 +44,8 @@ class Transfers:
 
     def __init__(self, stream: Any) -> None:
         self._stream, self._side = stream, cuda.Stream(non_blocking=True)
-        self._small, self._chunks = _ring(_SMALL_LANES, _pinned), _ring(_CHUNK_LANES, _pinned)
+        self._small, self._large = _ring(_SMALL_LANES, _pinned), _ring(_LARGE_LANES, _pinned)
+        self._upload = driver.upload_function()
         # Device memory that is not pooled, because two streams use it.
         self._landings = _ring(_LANDINGS, cuda.Memory)
         self._results = cuda.PinnedMemoryPool()
@@ -76,12 +81,12 @@ class Transfers:
         return wait
 
     def _cross(self, target: int, source: Bytes, stream: Any) -> None:
-        lanes = self._small if source.size <= _SMALL_BYTES else self._chunks
-        for start in range(0, source.size, _CHUNK_BYTES):
-            chunk, lane = source[start : start + _CHUNK_BYTES], next(lanes)
-            pinned = lane.take(chunk.size)
-            staging.copy(pinned, chunk)
-            _copy(target + start, pinned.ctypes.data, chunk.size, stream)
+        is_small = source.size <= _SMALL_BYTES
+        lanes, size = (self._small, _SMALL_BYTES) if is_small else (self._large, _LARGE_BYTES)
+        for start in range(0, source.size, size):
+            lane, onward = next(lanes), staging.Onward(self._upload, target + start, stream.ptr)
+            if status := staging.copy(lane.take(size), source[start : start + size], onward):
+                raise DeviceError(f"cuMemcpyHtoDAsync failed: status {status}")
             stream.record(lane.done)
 
 

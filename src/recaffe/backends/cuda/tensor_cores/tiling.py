@@ -45,8 +45,8 @@ _SPLIT = {
 }
 _DIRECT = {
     Tiling(128, 128, 3, 2): (0.5, 2.4),
-    Tiling(128, 64, 3, 3): (0.32, 1.0),
-    Tiling(64, 64, 3, 4): (0.18, 0.5),
+    Tiling(128, 64, 3, 3): (0.32, 1.1),
+    Tiling(64, 64, 3, 4): (0.18, 0.45),
     Tiling(128, 32, 3, 3): (0.24, 0.5),
 }
 # A group that is alone waits for memory instead.
