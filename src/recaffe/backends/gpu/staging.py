@@ -17,8 +17,8 @@ from recaffe.cores import thread_count
 
 Bytes = NDArray[np.uint8]
 
-_TASK_BYTES = 32 << 10
-_CHUNK_BYTES = 3 << 19
+_TASK_BYTES = 64 << 10
+_CHUNK_BYTES = 6 << 20
 _LEAST_BYTES_A_THREAD = 128 << 10
 _MOST_THREADS = 12
 # One thread copies this much in the time that it takes to load LLVM and start the others.
@@ -55,10 +55,11 @@ def copy(target: Bytes, source: Bytes, onward: Onward | None = None) -> int:
     origin, step = source.ctypes.data, _CHUNK_BYTES if onward else size
     status, starts = ctypes.c_int64(), range(0, size, step)
     # The table of launches, and after it their blocks of arguments.
-    table = (ctypes.c_int64 * (len(starts) * 16))()
+    table = np.empty(len(starts) * 16, np.int64)
+    address = table.ctypes.data
     launches: list[int] = []
     blocks: list[int] = []
-    first_block = ctypes.addressof(table) + 8 * len(starts) * 4
+    first_block = address + 8 * len(starts) * 4
     for start in starts:
         count = min(step, size - start)
         launches += first_block + 8 * len(blocks), -(-count // _TASK_BYTES)
@@ -69,7 +70,7 @@ def copy(target: Bytes, source: Bytes, onward: Onward | None = None) -> int:
             blocks += onward.stream, ctypes.addressof(status)
     table[: len(launches)] = launches
     table[len(starts) * 4 : len(starts) * 4 + len(blocks)] = blocks
-    pool.run(ctypes.addressof(table), len(launches) // 2, 0, size // _LEAST_BYTES_A_THREAD)
+    pool.run(address, len(launches) // 2, 0, size // _LEAST_BYTES_A_THREAD)
     return status.value
 
 
