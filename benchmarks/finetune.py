@@ -30,9 +30,11 @@ def with_recaffe(flags: argparse.Namespace, folder: str) -> float:
 def with_pytorch(flags: argparse.Namespace, folder: str) -> float:
     """Eager, channels last, with fused Adam, and the decoded photos held in memory."""
     import numpy as np
-    import timm
     import torch
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
 
+    from benchmarks import resnet18
     from recaffe.data.threads import map_on_threads
     from recaffe.formats.model_file import ImageSettings
     from recaffe.vision.folders import class_folders
@@ -49,19 +51,23 @@ def with_pytorch(flags: argparse.Namespace, folder: str) -> float:
         return torch.from_numpy(np.array(images)), torch.tensor([photo.label for photo in photos])
 
     (images, labels), (test_images, test_labels) = map(read, split(classes, 0.2, flags.seed))
-    # In evaluation mode BatchNorm keeps its statistics, as ours does.
-    net = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(classes)).eval()
-    net = net.to(memory_format=torch.channels_last)
-    torch.nn.init.normal_(net.fc.weight, std=0.01)
-    mean, std = (255 * torch.tensor(net.pretrained_cfg[k])[:, None, None] for k in ("mean", "std"))
-    body = [weight for name, weight in net.named_parameters() if not name.startswith("fc.")]
-    groups = [{"params": body}, {"params": net.fc.parameters(), "lr": RATE * HEAD_RATE}]
+    state = load_file(hf_hub_download(resnet18.REPOSITORY, "model.safetensors"))
+    state["fc.weight"] = 0.01 * torch.randn(len(classes), 512)
+    state["fc.bias"] = torch.zeros(len(classes))
+    for name, value in state.items():
+        value = value.contiguous(memory_format=torch.channels_last) if value.ndim == 4 else value
+        state[name] = value.requires_grad_(name.endswith(("weight", "bias")))
+    mean, std = (255 * torch.from_numpy(array) for array in (resnet18.MEAN, resnet18.DEVIATION))
+    head = [state["fc.weight"], state["fc.bias"]]
+    body = [value for name, value in state.items() if value.requires_grad and name[:3] != "fc."]
+    groups = [{"params": body}, {"params": head, "lr": RATE * HEAD_RATE}]
     optimizer = torch.optim.Adam(groups, RATE, fused=True)
     an_epoch = -(-len(images) // BATCH)
     schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, an_epoch * flags.epochs)
 
     def scores(pixels: torch.Tensor) -> torch.Tensor:
-        return net(((pixels - mean) / std).contiguous(memory_format=torch.channels_last))
+        x = ((pixels - mean) / std).contiguous(memory_format=torch.channels_last)
+        return resnet18.in_pytorch(state, x)
 
     def augmented(image: torch.Tensor) -> torch.Tensor:
         top, left = torch.randint(side - size + 1, (2,)).tolist()
@@ -82,7 +88,7 @@ def with_pytorch(flags: argparse.Namespace, folder: str) -> float:
                 answers = torch.cat([scores(part).argmax(1) for part in parts])
             if (accuracy := (answers == test_labels).float().mean().item()) > best:
                 best = accuracy
-                torch.save(net.state_dict(), Path(folder, "best.pt"))
+                torch.save(state, Path(folder, "best.pt"))
     return best
 
 
