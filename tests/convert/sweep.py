@@ -31,12 +31,15 @@ EXPORTS = {
     "script-20": (False, 20, False),
     "dynamo-18": (True, 18, True),
     "dynamo-23": (True, 23, False),
+    # As `import_torch` exports: with none of the exporter's own folding.
+    "unfolded-20": (True, 20, False),
 }
 
 
 def export(family, way, path):
     (net, x), (dynamo, opset, is_free) = build(family), EXPORTS[way]
     settings = {"input_names": ["data"], "opset_version": opset, "verbose": False}
+    settings["optimize"] = not way.startswith("unfolded")
     if is_free and dynamo:
         x, settings["dynamic_shapes"] = torch.cat([x, x]), [{0: "batch"}]
     elif is_free:

@@ -12,6 +12,7 @@ from PIL import Image
 
 import recaffe
 from recaffe.convert.to_onnx import to_onnx
+from recaffe.convert.to_onnx.builder import Builder
 from recaffe.graph import functions as fn
 from recaffe.layers import layer_types
 from tests.convert.nets import TRAINED, load, random_inputs, with_weights
@@ -56,7 +57,7 @@ def export(tmp_path):
 @pytest.mark.parametrize(("definition", "weights"), TRAINED)
 def test_both_runtimes_give_our_outputs_for_trained_models(corpus, tmp_path, definition, weights):
     files = corpus / definition, corpus / weights
-    run("recaffe", "export", *files, tmp_path / "net.onnx")
+    run("recaffe", "export", *files, tmp_path / "net.onnx", "--nocheck")  # Compared below.
     model, net = onnx.load(tmp_path / "net.onnx"), load(*files)
     assert free_axes(model.graph.input[0]) == [0]
     inputs = resized(model, random_inputs(net), 2)
@@ -82,6 +83,7 @@ def test_a_classifier_is_written_in_the_operators_that_runtimes_know_best(export
     assert Counter(node.op_type for node in model.graph.node) == Counter(expected.split())
     assert "input  data (batch, 3, 8, 8)" in result.stdout
     assert "output 概率 (batch, 5)" in result.stdout
+    assert "Relative error against the source" in result.stdout
     assert not result.stderr
     net = with_weights(CLASSIFIER)
     assert_same_outputs(net, model, [random_inputs(net)])
@@ -194,3 +196,14 @@ def test_ovc_turns_the_file_into_openvinos_own(export, tmp_path):
     compiled = openvino.Core().compile_model(tmp_path / "net.xml", "CPU", settings)
     inputs = {"data": np.random.default_rng(0).random((3, 3, 8, 8), np.float32)}
     assert_close(compiled(inputs)[0], forward(with_weights(CLASSIFIER), inputs)["概率"])
+
+
+@pytest.mark.parametrize("end", ["", layer_text("ArgMax", ["概率"], ["best"], name="best")])
+def test_a_wrong_export_is_traced_to_its_layer(export, monkeypatch, end):
+    def node(g, operator, *arguments, write=Builder.node, **attributes):
+        return write(g, "Abs" if operator == "Relu" else operator, *arguments, **attributes)
+
+    monkeypatch.setattr(Builder, "node", node)
+    result, _ = export(CLASSIFIER + end, status=1)
+    assert "The first layer that differs is 'relu' (ReLU)" in result.stderr
+    assert "Not checked" in export(CLASSIFIER + end, "--nocheck")[0].stdout

@@ -10,6 +10,7 @@ from PIL import Image
 
 import caffe
 import recaffe
+from recaffe.detection import Detector
 from recaffe.formats.caffe.prototxt import read_net
 from recaffe.formats.onnx.node import OPERATORS
 from tests.convert.graphs import graph, noise
@@ -263,3 +264,20 @@ def test_a_pytorch_module_keeps_its_names_its_statistics_and_its_mode(torch):
         ("2", "Swish"),
     ]
     assert_close(recaffe.load(done.model, done.weights)(x.numpy()), module.eval()(x).detach())
+
+
+@pytest.mark.parametrize("version", [5, 8])
+def test_detect_reads_the_boxes_that_a_yolo_decodes_itself(version):
+    rows = np.zeros((9, 6), np.float32)
+    rows[:3] = [[4, 2, 4, 2, 0.1, 0.8], [4, 2, 4, 2.2, 0.1, 0.7], [12, 6, 2, 2, 0.6, 0.2]]
+    table = np.insert(rows, 4, 0.75, 1) if version == 5 else rows.T
+    nodes = "a = ReduceMean(x, axes); b = Squeeze(a, one); c = Mul(b, zero);"
+    nodes += "d = Add(c, top); e = Add(c, rest); y = Concat<axis=1>(d, e)"
+    constants = {"axes": [1, 2, 3], "one": [1], "zero": 0.0, "top": table[:2], "rest": table[2:]}
+    name = saved(graph(nodes, (1, 3, 8, 16), **constants))
+    Image.new("RGB", (32, 16)).save("black.png")
+    found = Detector(name)("black.png")
+    assert_close(found.boxes, [[4, 2, 12, 6], [22, 10, 26, 14]])
+    assert_close(found.scores, np.array([0.8, 0.6]) * (0.75 if version == 5 else 1))
+    assert found.labels.tolist() == [1, 0]
+    assert "2 object(s)" in run("recaffe", "detect", name, "black.png").stderr

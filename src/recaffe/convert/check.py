@@ -110,7 +110,8 @@ def compare(draft: Draft, converted: Model, source: Model, origin: str, toleranc
     if worst is None or errors[worst] <= tolerance:
         return errors[worst] if worst else 0.0
 
-    expected = source([top for step in draft.steps for top in step.tops])
+    computed = (step for step in draft.steps if step.definition.type != "Input")
+    expected = source([top for step in computed for top in step.tops])
     inner = errors | _errors(converted(list(expected)), expected)
     step, error = next(
         ((s, inner[top]) for s in draft.steps for top in s.tops if inner.get(top, 0) > tolerance),

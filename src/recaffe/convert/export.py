@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from recaffe.convert.check import TOLERANCE
 from recaffe.errors import UsageError
 from recaffe.formats.atomic import atomic_file, protect_inputs
 from recaffe.formats.files import PathLike
@@ -31,17 +32,22 @@ def export_onnx(
     calibration: PathLike | None = None,
     level: int | None = None,
     stages: Sequence[str] = (),
+    check: bool = True,
+    tolerance: float = TOLERANCE,
+    on_checked: Callable[[float], object] | None = None,
 ) -> ModelProto:
     """Write a model as ONNX, and return what was written. It needs recaffe[onnx].
 
     `shapes` gives inputs other shapes, by name. A training definition is exported as
     `recaffe.load` runs it. The batch size is free unless `fixed_batch`. In the `precision`
-    int8 it is a QDQ model, by the `calibration` file or the one beside the weights.
+    int8 it is a QDQ model, by the `calibration` file or the one beside the weights. A float32
+    model is written only if it agrees with the net on random numbers; `on_checked` gets the error.
     """
     try:
         import onnx
     except ImportError:
         raise UsageError('Exporting needs ONNX: pip install "recaffe[onnx]"') from None
+    from recaffe.convert.export_check import check_export
     from recaffe.convert.to_onnx import to_onnx
 
     if precision not in ("float32", "int8"):
@@ -61,6 +67,9 @@ def export_onnx(
     elif precision == "int8":
         ranges = int8.ranges_beside(net.layers, weights or model)
     exported = to_onnx(net, dynamic_batch=not fixed_batch, ranges=ranges)
+    error = check_export(net, exported, tolerance) if check and ranges is None else None
+    if on_checked and error is not None:
+        on_checked(error)
     onnx.helper.set_model_props(exported, as_properties(file.metadata))
     with atomic_file(output) as staged:
         staged.write_bytes(exported.SerializeToString())

@@ -67,7 +67,7 @@ class Detector:
         check_fractions(confidence=confidence, nms=self._nms)
         file = open_model(model)
         predicting = deployed(file)
-        _set_input(predicting.definition, size, model)
+        predicting = predicting.for_shapes({"": _set_input(predicting.definition, size, model)})
         _set_thresholds(predicting.definition, confidence, nms)
         options = Options(precision, threads=threads)
         net = open_net(predicting, device=device, options=options, calibration=calibration)
@@ -129,7 +129,7 @@ def _nothing() -> Detections:
     return Detections(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int32))
 
 
-def _set_input(definition: Message, size: Sequence[int] | None, origin: PathLike) -> None:
+def _set_input(definition: Message, size: Sequence[int] | None, origin: PathLike) -> list[int]:
     inputs = [layer for layer in definition.layer if layer.type == "Input"]
     shapes = [shape.dim for layer in inputs for shape in layer.input_param.shape]
     if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][1] not in (1, 3):
@@ -140,6 +140,7 @@ def _set_input(definition: Message, size: Sequence[int] | None, origin: PathLike
     if size is not None and (len(size) != 2 or min(size) < 1):
         raise UsageError(f"size must be a height and a width, not {size}")
     shapes[0][:] = [1, shapes[0][1], *(shapes[0][2:] if size is None else size)]
+    return list(shapes[0])
 
 
 def _set_thresholds(definition: Message, confidence: float, nms: float | None) -> None:

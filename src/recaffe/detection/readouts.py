@@ -106,6 +106,32 @@ class YoloHeads:
         return _survivors(corners(centred), scores, labels, nms)
 
 
+class YoloBoxes:
+    """Heads that the net decodes itself, to a box's centre and size in pixels, and then scores.
+
+    YOLOv5's are (1, boxes, 5 + classes), where the first score multiplies the others. YOLOv8's
+    are (1, 4 + classes, boxes).
+    """
+
+    is_yolo, first_label = True, 0
+
+    def __init__(self, net: Net, name: str) -> None:
+        self.blobs, (_, rows, columns), self._origin = [name], net.blobs[name].shape, net.origin
+        self._is_v5 = rows > columns
+        self.classes = min(rows, columns) - 4 - self._is_v5
+        self._size = np.tile(np.array(net.blobs[net.inputs[0]].shape[:1:-1], np.float32), 2)
+
+    def read(self, values: Mapping[str, Floats], confidence: float, nms: float) -> Found:
+        (table,) = values[self.blobs[0]]
+        rows = table if self._is_v5 else table.T
+        scores = rows[:, 5:] * rows[:, 4:5] if self._is_v5 else rows[:, 4:]
+        owners, labels = np.nonzero(scores > confidence)
+        if (scores[owners, labels] > 1).any():
+            raise UsageError(f"{self._origin} is not a detector: its scores exceed 1")
+        boxes = corners(rows[owners, :4] / self._size)
+        return _survivors(boxes, scores[owners, labels], labels, nms)
+
+
 class SsdOffsets:
     """Offsets (1, priors, 4) and probabilities (1, priors, classes), with square priors."""
 
@@ -166,6 +192,11 @@ def readout_of(file: ModelFile, net: Net, anchors: ArrayLike | None) -> Readout:
             raise UsageError(f"{net.origin}: {layers[-1].name!r} has its own anchors; give none")
         return OutputLayer(layers[-1])
     shapes = {name: net.blobs[name].shape for name in net.outputs}
+    name, shape = next(iter(shapes.items()), ("", ()))
+    joins = [w.tops[0].name for w in net.layers if w.definition.type == "Concat"]
+    is_decoded = len(shapes) == 1 and len(shape) == 3 and min(shape[1:]) > 4 + (shape[1] > shape[2])
+    if is_decoded and name in joins and anchors is None:
+        return YoloBoxes(net, name)
     outputs = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
     # Probabilities may have four classes too, but only they come from a Softmax.
     scored = [s.tops[0].name for s in net.layers if s.layer.definition.type == "Softmax"]

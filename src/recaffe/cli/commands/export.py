@@ -1,7 +1,8 @@
 """Write a trained net as ONNX, for ONNX Runtime, OpenVINO, TensorRT and the like.
 
 Inputs and outputs keep their blobs' names. The batch size is free and the other sizes are fixed.
-Any layer that cannot be exported is named. It needs recaffe[onnx].
+Any layer that cannot be exported is named. The result is first compared with the net. It needs
+recaffe[onnx].
 
   recaffe export deploy.prototxt net.caffemodel net.onnx
   recaffe export deploy.prototxt net.caffemodel net.onnx --shape 1,3,480,640 --fixed_batch
@@ -10,7 +11,7 @@ Any layer that cannot be exported is named. It needs recaffe[onnx].
 import argparse
 
 from recaffe.cli.flags import Parser
-from recaffe.cli.shared import model_files
+from recaffe.cli.shared import converting, model_files
 from recaffe.convert.export import export_onnx
 from recaffe.inspection.wording import printable
 
@@ -30,6 +31,7 @@ def add_flags(parser: Parser) -> None:
         "--calibration", metavar="FILE", help="for int8 (default: WEIGHTS.calibration)"
     )
     parser.add_switch("fixed_batch", "keep the definition's batch size, as some toolchains need")
+    converting.add_check_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -38,6 +40,8 @@ def run(flags: argparse.Namespace) -> None:
         "precision": flags.precision,
         "calibration": flags.calibration,
     }
+    errors: list[float] = []
+    where |= converting.keywords(flags) | {"on_checked": errors.append}
     model = export_onnx(
         flags.model, flags.weights, flags.output, fixed_batch=flags.fixed_batch, **where
     )
@@ -48,3 +52,4 @@ def run(flags: argparse.Namespace) -> None:
                 dim.dim_param or str(dim.dim_value) for dim in value.type.tensor_type.shape.dim
             ]
             print(f"  {role} {printable(value.name)} ({printable(', '.join(sizes))})")
+    converting.print_check(max(errors, default=None))
