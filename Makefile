@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Where `make caffe` puts BVLC Caffe, and where the tests look for it.
 RECAFFE_ORACLE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/recaffe-ci/oracle
 
-.PHONY: caffe pytorch demo test lint benchmark opencl-spills opencl-profiles
+.PHONY: imports caffe pytorch demo test lint benchmark opencl-spills opencl-profiles
 .PHONY: wheel test-lowest check-wheels test-arm test-windows
 
 demo: $(VENV)/.base
@@ -30,6 +30,13 @@ lint: $(VENV)/.with-lint $(VENV)/.with-test
 # For example: make benchmark ARGS="infer,infer-bf16 --nets resnet50"
 benchmark: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Importing: ONNX's own tests, each family of nets, and timm's ResNets. It needs `make caffe`.
+imports: $(VENV)/.with-test $(VENV)/.with-bench
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check timm torchvision==0.28.0
+	$(BIN)/python -m tests.convert.conformance
+	$(BIN)/python -m tests.convert.sweep
+	$(BIN)/python -m benchmarks.importing
 
 # For GPUs that we lack. The first needs ocloc, from Debian's intel-opencl-icd.
 opencl-spills: $(VENV)/.with-test
