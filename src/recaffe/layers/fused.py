@@ -62,7 +62,8 @@ def quantized(x: Tensor, definition: Message, role: str, output_axis: int = 0) -
         return x
     scales = list(getattr(settings, field)) or [2.0**n for n in getattr(settings, f"fl_{role}")]
     counts = {1, x.shape[output_axis] if role == "params" else 1}
-    if bits != 8 or len(scales) not in counts or min(scales) <= 0:
+    # Intel's calibration gives 0 to an output whose weights are all but zero.
+    if bits != 8 or len(scales) not in counts or min(scales) < 0 or not max(scales):
         raise DefinitionError(
             f"quantization_param needs bw_{role} of 8 or 32, and for 8 one positive {field} "
             "(scale_params may have one for each output)"
@@ -74,5 +75,8 @@ def quantized(x: Tensor, definition: Message, role: str, output_axis: int = 0) -
     low, high = {"layer_in": (0, 255), "params": (-128, 127), "layer_out": (-128, 255)}[role]
     if role == "layer_in" and settings.is_negative_input:
         low, high = -128, 127
+    if role == "layer_in" and settings.force_u8_input:
+        x = x / scale  # The data layer has already scaled it.
     levels = fn.minimum(fn.maximum(elementwise("round", x * scale), low), high)
-    return fn.with_gradient(levels / scale, [x], lambda g: [g])
+    divisor = fn.where(scale, scale, 1) if isinstance(scale, Tensor) else scale
+    return fn.with_gradient(levels / divisor, [x], lambda g: [g])
