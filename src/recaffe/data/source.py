@@ -111,7 +111,7 @@ class Source:
             return _run(self.loader, self._samples(0), _serially)
         prefetcher = self._prefetcher
         if prefetcher is None or prefetcher.process != os.getpid():
-            prefetcher = _Prefetcher()
+            prefetcher = _Prefetcher(self._schedule.ahead)
         # If the wait is interrupted, the queue is out of step with us, and is dropped.
         self._prefetcher = None
         while len(prefetcher.jobs) <= self._schedule.ahead:
@@ -151,17 +151,17 @@ def _serially(function: Callable[[slice], list[Any]], count: int) -> list[Any]:
 class _Prefetcher:
     """A few threads assemble batches, so the decoders have work while one is being stacked."""
 
-    def __init__(self) -> None:
+    def __init__(self, ahead: int) -> None:
         self.process = os.getpid()
         self.jobs: deque[Future[list[Batch | RecaffeError]]] = deque()
         threads = thread_count()
-        self._assemblers = ThreadPoolExecutor(
-            min(max(threads // 4, 2), threads, 8), "recaffe-prefetch"
-        )
+        at_once = min(max(threads // 4, 2), threads, ahead + 1)
+        self._assemblers = ThreadPoolExecutor(at_once, "recaffe-prefetch")
         decoders = ThreadPoolExecutor(threads, "recaffe-decode")
 
         def spread(function: Callable[[slice], list[Any]], count: int) -> list[Any]:
-            step = min(-(-count // threads), 32)
+            # Each part has a fixed cost under the GIL, so they are no more than the threads need.
+            step = min(-(-count * at_once // threads), 32)
             parts = [slice(start, start + step) for start in range(0, count, step)]
             return list(chain.from_iterable(decoders.map(function, parts)))
 
