@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from recaffe.errors import UsageError
 from recaffe.graph.ops import Shape
-from recaffe.runtime.context import Array
+from recaffe.runtime.device_array import DeviceArray
 from recaffe.vision.decode import is_image_like
 
 
@@ -38,11 +38,26 @@ def pictures_in(given: Any, usual: Shape) -> Sequence[Any] | None:
     return None if is_planar else given
 
 
-def checked_array(place: str, given: ArrayLike, usual: Shape) -> Array:
-    """Numbers for an input, as dense float32."""
+def are_pictures_on_a_gpu(array: DeviceArray, usual: Shape) -> bool:
+    """Whether it is a batch of bytes with the channels last."""
+    return array.dtype == "uint8" and array.ndim == 4 == len(usual) and array.shape[1] != usual[1]
+
+
+def checked_array(
+    place: str, given: ArrayLike | DeviceArray, usual: Shape
+) -> NDArray[Any] | DeviceArray:
+    """Numbers for an input. On the host they become dense float32, unless they are bytes."""
+    if isinstance(given, DeviceArray):
+        _check_axes(place, given, usual)
+        return given
     array = np.asarray(given)
     if array.dtype.kind not in "buif":
         raise UsageError(f"{place} takes an array of numbers; for files, use read_images")
+    _check_axes(place, array, usual)
+    return np.asarray(array, np.uint8 if array.dtype == np.uint8 else np.float32, order="C")
+
+
+def _check_axes(place: str, array: NDArray[Any] | DeviceArray, usual: Shape) -> None:
     if array.ndim != len(usual) and all(usual):
         hint = "; add the batch axis with x[None]" if array.ndim + 1 == len(usual) else ""
         raise UsageError(f"{place} is like {usual}, but the array is {array.shape}{hint}")
@@ -51,4 +66,3 @@ def checked_array(place: str, given: ArrayLike, usual: Shape) -> Array:
             f"{place} is like {usual}, but the array is {array.shape}; put the channels "
             "first with x.transpose(0, 3, 1, 2)"
         )
-    return np.asarray(array, np.float32, order="C")

@@ -12,20 +12,20 @@ from numpy.typing import ArrayLike
 
 from recaffe.backends.base import Options
 from recaffe.data.threads import map_on_threads
-from recaffe.errors import DataError, FileError, UsageError
+from recaffe.errors import UsageError
 from recaffe.formats.files import PathLike
 from recaffe.formats.model_file import ImageSettings
 from recaffe.graph.ops import Shape
-from recaffe.runtime.arguments import checked_array, is_picture, pictures_in
-from recaffe.runtime.context import Array
+from recaffe.runtime.arguments import are_pictures_on_a_gpu, checked_array, is_picture, pictures_in
+from recaffe.runtime.context import Array, Inputs, Pictures, Results
 from recaffe.runtime.deploy import data_layer, deployed
+from recaffe.runtime.device_array import DeviceArray, borrowed, is_on_a_gpu
 from recaffe.runtime.loaded import LoadedModel
 from recaffe.runtime.nets import open_model, open_trained, with_shapes
 from recaffe.runtime.preparation import preparation_of, says_how_to_prepare
+from recaffe.runtime.streams import Batcher, Group, in_flight
 from recaffe.vision.decode import ImageLike
 from recaffe.vision.preparation import ImageBatch, Preparation, Prepared
-
-Results = dict[str, Array]
 
 
 def load(
@@ -118,19 +118,11 @@ class Model:
         """New arrays of the outputs, for inputs given in order or by name.
 
         The batch may have any size, and so may the other axes if the layers allow it. A model
-        with one input also takes a picture, or a batch of them.
+        with one input also takes a picture, or a batch of them. Arrays on the model's CUDA device
+        are read where they lie, and the outputs then stay there, for `from_dlpack` to take.
         """
-        given = dict(zip(self.inputs, arrays, strict=False)) | named
-        if given.keys() != self.inputs.keys() or len(given) != len(arrays) + len(named):
-            origin = self._loaded.net.origin
-            raise UsageError(f"{origin} takes one array for each of {list(self.inputs)}")
-        if (
-            self._usual
-            and (pictures := pictures_in(next(iter(given.values())), self._usual)) is not None
-        ):
-            return self._run_images(self._batch_of(pictures))
-        checked = {n: checked_array(self._places[n], x, self.inputs[n]) for n, x in given.items()}
-        return self._loaded.with_context(lambda context: context.run(checked, self.outputs))
+        inputs = self._checked(arrays, named)
+        return self._loaded.with_context(lambda context: context.run(inputs, self.outputs))
 
     def stream(
         self, inputs: Iterable[Any], *, batch: int = 1, return_exceptions: bool = False
@@ -143,18 +135,13 @@ class Model:
         """
         if batch < 1:
             raise UsageError(f"batch must be 1 or more, not {batch}")
-
-        def prepare(item: Any) -> Any:
-            if not is_picture(item, self._usual):
-                return item
-            try:
-                return self._preparation(item)
-            except (DataError, FileError) as error:
-                return error
-
-        # A source may fill the same array again while this item still waits.
-        prepared = map_on_threads(prepare, map(_snapshot, inputs))
-        for results in self._loaded.map(self._run_group, _groups(prepared, batch)):
+        batcher = Batcher(self._usual, lambda: self._preparation, batch)
+        if self._loaded.net.backend.asynchronous:
+            finished = in_flight(map(self._start_group, batcher.fleeting(inputs)))
+        else:
+            groups = batcher.lasting(inputs)
+            finished = self._loaded.map(lambda group: self._start_group(group)(), groups)
+        for results in finished:
             for result in results:
                 if isinstance(result, Exception) and not return_exceptions:
                     raise result
@@ -175,6 +162,28 @@ class Model:
             self._known_preparation = self._known_preparation or self._prepare(self._usual)
             return self._known_preparation
 
+    def _checked(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> Inputs | Pictures:
+        given, net = {**dict(zip(self.inputs, arrays, strict=False)), **named}, self._loaded.net
+        if given.keys() != self.inputs.keys() or len(given) != len(arrays) + len(named):
+            raise UsageError(f"{net.origin} takes one array for each of {list(self.inputs)}")
+        for name, value in given.items():
+            if is_on_a_gpu(value):
+                given[name] = value = borrowed(self._places[name], value, net.backend)
+                if are_pictures_on_a_gpu(value, self._usual):
+                    return self._pictures_on_a_gpu(self._places[name], value)
+            elif self._usual and (pictures := pictures_in(value, self._usual)) is not None:
+                return Pictures(self._preparation, *self._batch_of(pictures))
+        return {n: checked_array(self._places[n], x, self.inputs[n]) for n, x in given.items()}
+
+    def _pictures_on_a_gpu(self, place: str, pixels: DeviceArray) -> Pictures:
+        preparation = self._preparation
+        if not preparation.takes_as_it_is(pixels.shape[1:]):
+            raise UsageError(
+                f"{place}: pictures on a GPU are cropped and normalised, but not resized, and "
+                f"these are {pixels.shape[1:]}; resize them first, or pass them from the host"
+            )
+        return Pictures(preparation, pixels.with_axis(1))
+
     def _batch_of(self, pictures: Sequence[Any]) -> ImageBatch:
         preparation = self._preparation
         if isinstance(pictures, np.ndarray) and (batch := preparation.as_it_is(pictures)):
@@ -182,52 +191,30 @@ class Model:
         spread = map_on_threads if len(pictures) > 1 else map
         return preparation.batch(list(spread(preparation, pictures)))
 
-    def _run_images(self, batch: ImageBatch) -> Results:
-        preparation, names = self._preparation, list(self.outputs)
-        return self._loaded.with_context(lambda each: each.run_images(preparation, batch, names))
+    def _start(self, inputs: Inputs | Pictures) -> Callable[[], Results]:
+        return self._loaded.with_context(lambda context: context.start(inputs, list(self.outputs)))
 
-    def _run_group(self, group: list[Any]) -> list[Any]:
-        """A result for each item: prepared pictures and their errors, or one of another kind."""
-        if not isinstance(group[0], Prepared | Exception):
-            return [self(**group[0]) if isinstance(group[0], Mapping) else self(group[0])]
-        pictures = [item for item in group if isinstance(item, Prepared)]
-        results = self._run_images(self._preparation.batch(pictures)) if pictures else {}
-        rows = map(_unwrapped, _by_image(results, len(pictures)))
-        return [next(rows) if isinstance(item, Prepared) else item for item in group]
+    def _start_group(self, group: Group) -> Callable[[], list[Any]]:
+        """What waits for a result, or an error, for each of its items."""
+        if isinstance(group, ImageBatch):
+            wait, count = self._start(Pictures(self._preparation, *group)), len(group.pixels)
+            return lambda: [*map(_unwrapped, _by_image(wait(), count))]
+        if not isinstance(item := group[0], Prepared | Exception):
+            is_named = isinstance(item, Mapping)
+            wait = self._start(self._checked((), item) if is_named else self._checked([item], {}))
+            return lambda: [_unwrapped(wait())]
+        pictures = [each for each in group if isinstance(each, Prepared)]
+        await_rows = self._start_group(self._preparation.batch(pictures)) if pictures else list
+
+        def merged() -> list[Any]:
+            rows = iter(await_rows())
+            return [next(rows) if isinstance(each, Prepared) else each for each in group]
+
+        return merged
 
 
 def _unwrapped(results: Results) -> Any:
     return next(iter(results.values())) if len(results) == 1 else results
-
-
-def _snapshot(item: Any) -> Any:
-    if isinstance(item, Mapping):
-        return {name: _snapshot(value) for name, value in item.items()}
-    if isinstance(item, list | tuple):
-        return [_snapshot(value) for value in item]
-    return item.copy() if isinstance(item, np.ndarray | bytearray) else item
-
-
-def _groups(items: Iterable[Any], batch: int) -> Iterator[list[Any]]:
-    """Neighbouring pictures, up to `batch` of them, and every other item by itself."""
-    pictures: list[Any] = []
-    try:
-        for item in items:
-            joins = isinstance(item, Prepared | Exception)
-            if joins:
-                pictures.append(item)
-            if pictures and (len(pictures) == batch or not joins):
-                yield pictures
-                pictures = []
-            if not joins:
-                yield [item]
-    except Exception:
-        # The pictures before a failure still get their results.
-        if pictures:
-            yield pictures
-        raise
-    if pictures:
-        yield pictures
 
 
 def _by_image(results: Results, count: int) -> list[Results]:

@@ -143,13 +143,15 @@ class Preparation:
 
     def as_it_is(self, images: Pixels) -> ImageBatch | None:
         """An array of (images, height, width, channels), if the host need not touch it."""
-        size = images.shape[1], images.shape[2]
+        return ImageBatch(images[:, None]) if self.takes_as_it_is(images.shape[1:]) else None
+
+    def takes_as_it_is(self, shape: Sequence[int]) -> bool:
+        """Whether the device can do all that a picture of (height, width, channels) needs."""
+        size = shape[0], shape[1]
         is_sized = self._place(size)[2:] == size and self._decoder.size in (None, size)
         covers = size[0] >= self._size[0] and size[1] >= self._size[1]
-        has_channels = images.shape[3] == self.shape[0] and self.shape[0] in (1, 3)
-        if is_sized and covers and has_channels and not self.has_letterbox:
-            return ImageBatch(images[:, None])
-        return None
+        has_channels = shape[2] == self.shape[0] and self.shape[0] in (1, 3)
+        return is_sized and covers and has_channels and not self.has_letterbox
 
     def trace(self, pixels: Tensor, placements: Tensor | None = None) -> Tensor:
         """The device's half, from an `ImageBatch` to the net's input."""
