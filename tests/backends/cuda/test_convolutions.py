@@ -60,6 +60,13 @@ def test_methods_in_half_precision(cuda, monkeypatch, precision, number):
 
 
 @pytest.mark.gpu
+def test_winograds_points_are_not_rounded_in_tf32(real):
+    case, x, w, y = convolution_case((64, 192, 13, 13), 256, 2, 3, 1, 1)
+    outputs = case.with_gradients(y, x, w)
+    case.check("cuda:0", outputs, tolerance=TOLERANCES["tf32"], options=Options("tf32"))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("settings", CONVOLUTIONS, ids=str)
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_all_that_the_tuner_can_choose(real, monkeypatch, settings, precision):

@@ -138,7 +138,8 @@ class Libraries:
         problem = cublas.FusedMatmul(
             a, matrices(b, 0), output, residual and matrices(residual, groups), bias, relu
         )
-        return self._runtime.cublas.launch(step, problem, self._tensor_cores, rank)
+        rounds = self._tensor_cores and op != own_ops.Products(is_exact=True)
+        return self._runtime.cublas.launch(step, problem, rounds, rank)
 
 
 def matrices(view: View, groups: int) -> View:

@@ -212,7 +212,7 @@ class CudaCompiler(PipelineCompiler[Work]):
         if isinstance(op, own_ops.LibraryConvolution) or self.dtype != "float32":
             return False
         problem = as_product(step)
-        if self.engines.library_tensor_cores:
+        if self.engines.library_tensor_cores and op != own_ops.Products(is_exact=True):
             # TF32 is faster, unless the sums are short and their epilogue would be a second pass.
             is_short = problem.sizes.terms <= _MOST_TERMS_BESIDE_TF32
             if not is_short or as_library_epilogue(epilogue) is not None:

@@ -103,12 +103,12 @@ class Writer:
         if problem.direction == "weights":
             x = winograd.image_tiles(a, kernel, pad, b.shape[2:], tile, groups)
             g = winograd.gradient_tiles(b, kernel, tile, groups)
-            return winograd.filter_from(self._sum_of_outer(g, x, method.split), tile, shape)
+            return winograd.filter_from(self._sum_of_outer(g, x, method.split, True), tile, shape)
         if problem.direction == "data":
             pad = tuple([k - 1 - p for k, p in zip(kernel, pad, strict=True)])
         x = winograd.image_tiles(a, kernel, pad, shape[2:], tile, groups)
         filters = winograd.filter_tiles(b, tile, groups, problem.direction == "data")
-        return winograd.image_from(_products(x, filters), kernel, tile, shape)
+        return winograd.image_from(_products(x, filters, True), kernel, tile, shape)
 
     def _blocks(self, problem: ConvolutionProblem, a: Tensor, b: Tensor) -> Tensor:
         """Each stride-sized block of the input becomes one position, with that many more channels.
@@ -131,19 +131,19 @@ class Writer:
         shape = (x.shape[0], groups * width, *size)
         return x.graph.apply(own_ops.Unfold(window, groups), [x], shape, self._dtype)
 
-    def _sum_of_outer(self, a: Tensor, b: Tensor, split: bool) -> Tensor:
+    def _sum_of_outer(self, a: Tensor, b: Tensor, split: bool, is_exact: bool = False) -> Tensor:
         """(B, K, M) and (B, K, N) give (B, M, N)."""
         (batch, terms, rows), columns = a.shape, b.shape[2]
         blocks = batch * ceil_div(rows, 128) * ceil_div(columns, 128)
         most = min(4 * self._target.units // blocks, terms // _LEAST_TERMS_OF_A_PART) * split
         parts = max([n for n in range(1, most + 1) if terms % n == 0], default=1)
         a, b = (x.reshape((batch * parts, terms // parts, x.shape[2])) for x in (a, b))
-        sums = _products(a.permute((0, 2, 1)), b).reshape((batch, parts, rows * columns))
+        sums = _products(a.permute((0, 2, 1)), b, is_exact).reshape((batch, parts, rows * columns))
         return sums.sum([1]).reshape((batch, rows, columns))
 
 
-def _products(a: Tensor, b: Tensor) -> Tensor:
-    return a.graph.apply(own_ops.Products(), (a, b), (*a.shape[:2], b.shape[2]))
+def _products(a: Tensor, b: Tensor, is_exact: bool) -> Tensor:
+    return a.graph.apply(own_ops.Products(is_exact), (a, b), (*a.shape[:2], b.shape[2]))
 
 
 def _rows(x: Tensor, groups: int) -> Tensor:

@@ -66,6 +66,9 @@ class Implicit(Op):
 class Products(Op):
     """(B, M, K) and (B, K, N) give (B, M, N)."""
 
+    # Whether float32 operands must keep all their bits even in tf32, as Winograd's points must.
+    is_exact: bool = False
+
 
 @dataclass(frozen=True)
 class ToTiles(Op):
