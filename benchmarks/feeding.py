@@ -88,6 +88,8 @@ def _race(solvers: dict[str, Solver], batch: int, steps: int, rounds: int) -> Ro
         solver.net.backend.synchronize()
         return steps * batch / (time.perf_counter() - started)
 
+    for solver in solvers.values():
+        solver.step(steps)
     turns = [{name: rate(solver) for name, solver in solvers.items()} for _ in range(rounds)]
     rates = {name: statistics.median(turn[name] for turn in turns) for name in solvers}
     shares = {f"{name}, %": 100 * rates[name] / rates["Synthetic"] for name in [*solvers][1:]}

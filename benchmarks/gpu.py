@@ -56,9 +56,12 @@ def _races(flags: argparse.Namespace, files: Files, suite: str) -> Iterator[Race
 
 
 def _side_by_side(races: Sequence[Race]) -> list[Outcome]:
-    """Each race compiles in a process of its own. When all have, they are timed one at a time."""
+    """Each race compiles in a process of its own. When all have, they are timed one at a time.
+
+    None ends before the last is timed: one busy core stalls all of PyTorch's copying threads.
+    """
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(len(races), _start_logging, (), 1) as pool:
+    with context.Manager() as manager, context.Pool(len(races), _start_logging) as pool:
         gate = manager.Barrier(len(races)), manager.Lock()
         return pool.starmap(_take_turn, [(race, *gate) for race in races], 1)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -60,16 +62,24 @@ class Race:
                 self._fail(label, error)
         with alone():
             started = time.perf_counter()
-            kinds: dict[str, Engines] = {}
-            for label, finish in prepared.items():
-                for kind, engine in finish().items():
-                    kinds.setdefault(kind, {})[label] = engine
-            times = {kind: self._time(self._agreeing(each)) for kind, each in kinds.items()}
+            times = self._finish(prepared)
             seconds = time.perf_counter() - started
             log.info(
                 "%s %s %s, in %.0f s: %s", self._suite, self.job, self.precision, seconds, times
             )
+            # The next race may need the device's memory.
+            prepared.clear()
+            gc.collect()
+            if torch := sys.modules.get("torch"):
+                torch.cuda.empty_cache()
         return Outcome(times, self._failures)
+
+    def _finish(self, prepared: dict[str, Callable[[], Engines]]) -> dict[str, Row]:
+        kinds: dict[str, Engines] = {}
+        for label, finish in prepared.items():
+            for kind, engine in finish().items():
+                kinds.setdefault(kind, {})[label] = engine
+        return {kind: self._time(self._agreeing(each)) for kind, each in kinds.items()}
 
     def _contenders(self) -> Iterator[tuple[str, Callable[[], Callable[[], Engines]]]]:
         flags, precision = self._flags, self.precision
@@ -144,6 +154,7 @@ class Race:
 
 def _seconds(engine: Engine, count: int) -> float:
     # The threads of the engine before are still spinning, and this one's are asleep.
+    time.sleep(0.02)
     engine.run(2)
     started = time.perf_counter()
     engine.run(count)
