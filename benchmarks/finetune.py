@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.report import Table
 
-BATCH, RATE = 16, 1e-4
+BATCH, RATE = 16, 5e-4
 
 
 def with_recaffe(flags: argparse.Namespace, folder: str) -> float:

@@ -29,7 +29,7 @@ def add_flags(parser: Parser) -> None:
     add("--epochs", type=at_least(1), help="passes over the photos (default: 10; small: 40)")
     add("--iterations", type=at_least(1), help="or else a number of batches")
     add("--batch", type=at_least(1), default=16, help="photos in one iteration")
-    add("--rate", type=float, help="Adam's first learning rate (default: 0.0001; small: 0.002)")
+    add("--rate", type=float, help="Adam's first learning rate (default: 0.0005; small: 0.002)")
     add("--size", type=at_least(1), help="the side of the net's input (default: the model's)")
     add("--test_share", type=float, default=0.2, help="of each class, held out to test on")
     add("--seed", type=at_least(0), default=0, help="for the split and the training")

@@ -7,6 +7,7 @@ import hashlib
 import logging
 import math
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 # The name of the net that learns from nothing, and needs no download.
 SMALL = "small"
+_SECONDS_BETWEEN_SNAPSHOTS = 120
 _SMALL_IMAGES = ImageSettings(mean=128, scale=1 / 128)
 
 
@@ -110,7 +112,7 @@ def finetune(
         batch = min(batch, len(stored[0]))
         an_epoch = math.ceil(len(stored[0]) / batch)
         total = iterations or an_epoch * (epochs or (10 if is_trained else 40))
-        rate = rate or (1e-4 if is_trained else 2e-3)
+        rate = rate or (5e-4 if is_trained else 2e-3)
         recipe = Recipe(total, min(an_epoch, total), batch, len(stored[1]), rate, seed)
         project.write(classifier, list(classes), recipe)
         skipped = {*training, *testing}.difference(*stored)
@@ -227,9 +229,15 @@ def _train(
     else:
         solver.net.load_weights(project.start)
     settings, last = solver.settings, solver.progress.tests[0]
+    # A short epoch takes little longer than writing a snapshot, so here the clock decides.
+    settings.snapshot, saved_at = 0, time.monotonic()
 
-    def keep_the_best(now: Progress) -> None:
-        nonlocal last
+    def watch(now: Progress) -> None:
+        nonlocal last, saved_at
+        if time.monotonic() > saved_at + _SECONDS_BETWEEN_SNAPSHOTS:
+            solver.snapshot()
+            project.drop_snapshots(keep=1)
+            saved_at = time.monotonic()
         if now.tests[0] is last or not now.tests[0]:
             return
         last = now.tests[0]
@@ -238,21 +246,19 @@ def _train(
             solver.net.save_weights(project.weights)
             record.accuracy, record.loss = accuracy, loss
             project.write_record(record)
-        project.drop_snapshots(keep=1)
         epoch, epochs = (
             math.ceil(n / settings.test_interval) for n in (now.iteration, settings.max_iter)
         )
         mark = ", the best so far" if is_best else ""
         tell(f"Epoch {epoch} of {epochs}: accuracy {accuracy:.3f}, loss {loss:.3f}{mark}.")
 
-    solver.observers.append(keep_the_best)
+    solver.observers.append(watch)
     stops = dict.fromkeys(("SIGINT", "SIGTERM"), signals.STOP)
     bar = training_bar(solver) if show_progress else contextlib.nullcontext()
     with signals.handling(stops, solver.request), bar:
         if solver.iteration < settings.max_iter:
             solver.step(settings.max_iter - solver.iteration)
-        if solver.stopped or solver.iteration % settings.snapshot:
-            solver.snapshot()
+        solver.snapshot()
         if not solver.stopped:
             solver.test()
     project.drop_snapshots(keep=1)
