@@ -8,6 +8,7 @@ import pytest
 from recaffe.errors import ShapeError
 from recaffe.formats.caffe.blobs import write_blob
 from recaffe.formats.caffe.schema import pb
+from recaffe.layers import pooling
 from tests.support.layers import Case, run_layer, spread
 from tests.support.numbers import assert_close
 
@@ -226,3 +227,20 @@ def test_statistics_of_a_map_with_one_bright_pixel(device, layer):
     x[..., 150, 150] = 1000
     deviation = x.std((2, 3), keepdims=True)
     assert_close(run_layer(layer, "", [x]), (x - x.mean((2, 3), keepdims=True)) / deviation, 1e-4)
+
+
+def test_pools_too_large_for_one_table_give_the_same(monkeypatch):
+    x = np.random.default_rng(0).integers(-3, 4, (2, 3, 7, 8))
+    window = "pooling_param { pool: %s kernel_size: 3 stride: 2 pad: 1 }"
+
+    def results():
+        for method in ("MAX", "AVE"):
+            one = Case("Pooling", window % method, [x]).build()
+            (y,) = one.forward()
+            yield from (y, *one.backward(np.arange(y.size).reshape(y.shape)))
+
+    expected = list(results())
+    monkeypatch.setattr(pooling, "_MOST_TAPS", 4)
+    monkeypatch.setattr(pooling, "_LARGEST_TABLE", 4)
+    for pair in zip(results(), expected, strict=True):
+        assert_close(*pair, 1e-6)

@@ -19,6 +19,8 @@ from recaffe.layers.reduction import top_indices, value_at
 
 # Taps are numbered in float32, which counts exactly up to here.
 _MOST_TAPS = 1 << 24
+# Of an average's divisors. A larger top is divided an axis at a time.
+_LARGEST_TABLE = 1 << 22
 
 
 def pooled_size(spatial: Shape, window: Window, round_up: bool = True) -> Shape:
@@ -47,11 +49,14 @@ def average_pool(x: Tensor, window: Window, size: Shape, count_padding: bool = T
         starts, margin = np.arange(count) * stride - pad, pad * count_padding
         ends = np.minimum(starts + kernel, n + margin)
         lengths.append(np.maximum(ends - np.maximum(starts, -margin), 1))
-    areas = functools.reduce(np.multiply.outer, lengths)
     total = fn.sum_pool(x, trimmed(window, x.shape[2:], size), size)
-    if areas.min() == areas.max():
-        return total * (1 / float(areas.max()))
-    return total * x.graph.constant(1 / areas)
+    if all(each.min() == each.max() for each in lengths):
+        return total * (1 / math.prod(int(each[0]) for each in lengths))
+    if math.prod(size) <= _LARGEST_TABLE:
+        return total * x.graph.constant(1 / functools.reduce(np.multiply.outer, lengths))
+    for along_axis in np.ix_(*lengths):
+        total = total * x.graph.constant(1 / along_axis)
+    return total
 
 
 def _stochastic_pool(call: Call, window: Window, size: Shape, training: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -14,8 +15,10 @@ from recaffe.graph.ops import Shape
 from recaffe.graph.tensor import Tensor
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
 
-# Planning takes about a millisecond a step.
-MOST_STEPS = 10_000
+log = logging.getLogger(__name__)
+
+# Planning takes several milliseconds a step.
+MOST_STEPS, _MANY_STEPS = 10_000, 2_000
 
 
 def _lstm_unit(cell: Tensor, gates: Tensor, cont: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,6 +73,8 @@ class Recurrent(Layer):
                 f"{'with' if exposed else 'without'} expose_hidden it takes {2 + exposed} "
                 f"bottoms, or {3 + exposed} with a static input, and {1 + exposed} top(s)"
             )
+        if _MANY_STEPS < (steps := math.prod(shapes[0][:1])) <= MOST_STEPS:
+            log.warning("Planning the %d steps of %r will take a while, once.", steps, self.name)
         width = self.gate_count * settings.num_output
         static = [math.prod(shape[1:]) for shape in shapes[2 : len(shapes) - exposed]]
         return [
