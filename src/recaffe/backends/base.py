@@ -129,6 +129,8 @@ class Backend(ABC):
     asynchronous = False
     # How many threads can usefully run programs on it at the same time.
     most_callers = 1
+    # Whether a device that is not the host has the host's memory, so that `share` may work.
+    shares_memory = False
     # The most bytes that `allocate` gives at once.
     largest_buffer = sys.maxsize
     # The precisions in which it trains faster than in float32, the most advisable first.
@@ -150,6 +152,10 @@ class Backend(ABC):
     @abstractmethod
     def download(self, source: View, target: NDArray[Any]) -> None:
         """Copy any view into a C-contiguous array of its shape, converting the type."""
+
+    def share(self, array: NDArray[Any]) -> View | None:
+        """A view of the array itself, for programs to read, or None if it has to be uploaded."""
+        return None
 
     def start_download(self, source: View, target: NDArray[Any]) -> Callable[[], None]:
         """As `download`, but `target` is filled only once the returned function has been called.

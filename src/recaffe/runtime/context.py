@@ -78,8 +78,8 @@ class ExecutionContext:
         if isinstance(inputs, Pictures):
             twin, inputs = self._twin(inputs, names := list(names))
             return twin.run(inputs, names)
-        if not self.net.backend.asynchronous:
-            self.send(inputs)
+        if not self.net.backend.asynchronous or self.net.backend.shares_memory:
+            self.send({name: x for name, x in inputs.items() if not self._share(name, x)})
             return self.compute(names)
         names = tuple(names)
         first, *others = pieces = self._divided(inputs, names)
@@ -114,6 +114,14 @@ class ExecutionContext:
         self, preparation: Preparation, batch: ImageBatch, names: Sequence[str]
     ) -> Results:
         return self.run(Pictures(preparation, *batch), names)
+
+    def _share(self, name: str, array: NDArray[Any] | DeviceArray) -> bool:
+        """Make the caller's own memory an input, if the device can read it where it lies."""
+        view = self.net.backend.share(array) if isinstance(array, np.ndarray) else None
+        if view is not None:
+            self.net.blobs[name].reshape(view.shape)
+            self.net.blobs[name].data_memory.bind(view)
+        return view is not None
 
     def _forward(self, names: Sequence[str]) -> None:
         self.net.forward(0, max([self._writers[name] for name in names], default=0))

@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 
+import recaffe
 from recaffe import backends
 from recaffe.backends.base import Options
 from recaffe.backends.opencl import programs, transfers
@@ -56,6 +57,24 @@ def test_transfers_keep_their_order_and_sources_may_be_changed_at_once(backend, 
             np.testing.assert_array_equal(read(backend, copy), np.arange(size) + number)
         wait()
         np.testing.assert_array_equal(early, np.arange(size) + 2)
+
+
+def test_a_call_reads_a_large_input_where_it_lies(limited, monkeypatch, tmp_path):
+    backend, path = limited(shares_memory=True), tmp_path / "net.prototxt"
+    path.write_text("""
+        layer { name: "in" type: "Input" top: "x" input_param { shape { dim: [1, 1000] } } }
+        layer { name: "abs" type: "AbsVal" bottom: "x" top: "x" }""")
+    model, uploaded = recaffe.load(path, device=backend.name), []
+    upload = backend.upload
+    monkeypatch.setattr(backend, "upload", lambda *a: uploaded.append(a[1].size) or upload(*a))
+    numbers = np.random.default_rng(0).standard_normal(301_000, np.float32)
+    before = numbers.copy()
+    # Too few to be worth it; two places within a page; and one that no vector load could take.
+    for start, rows in [(0, 2), (0, 300), (36, 300), (1, 300), (0, 2)]:
+        x = numbers[start : start + rows * 1000].reshape(rows, 1000)
+        np.testing.assert_array_equal(model(x), abs(x))
+    assert uploaded == [2000, 300_000, 2000]
+    np.testing.assert_array_equal(numbers, before)
 
 
 def test_inputs_may_start_anywhere(backend):

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ from recaffe.backends.opencl.programs import Programs
 from recaffe.backends.opencl.transfers import StagedTransfers, Transfers
 from recaffe.errors import DeviceError
 from recaffe.graph.scalar import COPY
-from recaffe.graph.views import View
+from recaffe.graph.views import View, dense_strides
 
 LEAST_GROUP_SIZE = 64
 _FP16 = {"float": "storage", "half": "arithmetic", "tensor": "arithmetic on tensor cores"}
@@ -48,7 +49,7 @@ class OpenClDevice(Backend):
             )
         self.identity = f"{device.name}\n{device.platform.version}\n{device.driver_version}"
         self.precisions = ["float32", "fp16", *["int8"] * bool(hardware.int8_engine)]
-        self.largest_buffer = hardware.largest_buffer
+        self.largest_buffer, self.shares_memory = hardware.largest_buffer, hardware.shares_memory
         with explained(name):
             self._context = context = cl.Context([device])
             self.queue = cl.CommandQueue(context)
@@ -93,6 +94,15 @@ class OpenClDevice(Backend):
             array = np.ascontiguousarray(np.broadcast_to(source, target.shape), target.dtype)
             with explained(self.name):
                 self.transfers.write(*_place(target), _bytes(array))
+
+    def share(self, array: NDArray[Any]) -> View | None:
+        self._check_process()
+        memory = self._allocator.share(array) if self.shares_memory else None
+        if memory is None:
+            return None
+        # After an interruption, kernels may still be reading when the view is dropped.
+        weakref.finalize(memory, self._drain, array).atexit = False
+        return View(memory, 0, array.shape, dense_strides(array.shape), array.dtype.name)
 
     def download(self, source: View, target: NDArray[Any]) -> None:
         self._check_process()
@@ -168,8 +178,8 @@ class OpenClDevice(Backend):
                 "survive that. Start workers with multiprocessing's 'spawn', or fork first"
             )
 
-    def _drain(self) -> None:
-        """Drivers crash when they are unloaded with kernels under way."""
+    def _drain(self, *_in_use: object) -> None:
+        """Drivers crash when they are unloaded, or memory is freed, with kernels under way."""
         if os.getpid() == self._process:
             with contextlib.suppress(cl.Error):
                 self.queue.finish()
@@ -184,4 +194,4 @@ def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _place(view: View) -> tuple[cl.Buffer, int]:
-    return view.memory.buffer, view.offset * view.item_size
+    return view.memory.buffer, view.memory.start + view.offset * view.item_size

@@ -66,7 +66,7 @@ class OpenClExecutable(Executable):
             for slot, pointers in self._commands.pointers.items():
                 view = slots[slot]
                 assert view.offset % ALIGNMENT == 0, "the compiler copies such inputs"
-                place = view.memory.serial, view.offset * view.item_size
+                place = view.memory.serial, view.memory.start + view.offset * view.item_size
                 if self._bound.get(slot) != place:
                     for kernel, number, distance in pointers:
                         kernel.set_pointer(number, view.memory.buffer, place[1] + distance)
@@ -143,6 +143,6 @@ class _Commands:
             if isinstance(memory, Buffer):
                 self.pointers[memory.slot].append((kernel, number, memory.offset + distance))
             else:
-                kernel.set_pointer(number, memory.buffer, distance)
+                kernel.set_pointer(number, memory.buffer, memory.start + distance)
             number += 2
         return kernel

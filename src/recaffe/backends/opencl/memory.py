@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import itertools
+import mmap
 import weakref
+from typing import Any
 
 import pyopencl as cl
+from numpy.typing import NDArray
 
 from recaffe.backends.base import OutOfMemory
 from recaffe.backends.opencl.failures import explained
 from recaffe.backends.opencl.hardware import Hardware
 
+_WIDEST_LOAD_BYTES = 16
+# Less is copied in about the time that a driver takes to pin pages.
+_LEAST_SHARED_BYTES = 1 << 20
+
 _serials = itertools.count()
 
 
 class DeviceMemory:
-    __slots__ = ("__weakref__", "buffer", "nbytes", "serial")
+    """`nbytes` of a buffer, from `start`."""
 
-    def __init__(self, buffer: cl.Buffer, nbytes: int) -> None:
-        self.buffer, self.nbytes = buffer, nbytes
+    __slots__ = ("__weakref__", "buffer", "nbytes", "serial", "start")
+
+    def __init__(self, buffer: cl.Buffer, nbytes: int, start: int = 0) -> None:
+        self.buffer, self.start, self.nbytes = buffer, start, nbytes
         # Tells allocations apart without keeping them alive.
         self.serial = next(_serials)
 
@@ -55,6 +65,19 @@ class Allocator:
         self.used += size
         weakref.finalize(memory, self._release, size).atexit = False
         return memory
+
+    def share(self, array: NDArray[Any]) -> DeviceMemory | None:
+        """The array's own memory, for kernels to read. The caller keeps the array alive."""
+        address, size = array.ctypes.data, array.nbytes
+        # Drivers would copy anything but whole pages.
+        before, after = address % mmap.PAGESIZE, -(address + size) % mmap.PAGESIZE
+        is_usable = array.flags.c_contiguous and address % _WIDEST_LOAD_BYTES == 0
+        if not is_usable or size < _LEAST_SHARED_BYTES or before + size + after > self._largest:
+            return None
+        pages = (ctypes.c_uint8 * (before + size + after)).from_address(address - before)
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+        with explained(self._name):
+            return DeviceMemory(cl.Buffer(self._context, flags, hostbuf=pages), size, before)
 
     def _release(self, size: int) -> None:
         self.used -= size
