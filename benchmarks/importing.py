@@ -7,6 +7,7 @@ It needs timm. The exit status is 1 if the five likeliest classes of any picture
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from benchmarks import resnet18
 from benchmarks.report import Table
 from benchmarks.weights import Array
 from recaffe.formats.caffe.prototxt import to_text
+from recaffe.formats.caffe.schema import Message
 from recaffe.formats.timm import fetch
 from recaffe.runtime.nets import open_trained
 from recaffe.vision.folders import image_files
@@ -41,8 +43,18 @@ def write(name: str, x: Array, folder: Path) -> None:
     torch.onnx.export(module, (example,), folder / "net.onnx", verbose=False)
     recaffe.import_onnx(folder / "net.onnx", folder / "file")
     file = fetch(f"timm/{name}")
+    _round_down(file.definition)
     (folder / "hand.prototxt").write_text(to_text(file.definition), "utf-8")
     open_trained(file, None, device="reference").save_weights(folder / "hand.caffemodel")
+
+
+def _round_down(definition: Message) -> None:
+    """One pooling that rounds down, for the three slower layers that Caffe 1.0 needs."""
+    layers = {layer.name: layer for layer in definition.layer}
+    pooling = layers["maxpool.ceil"]
+    pooling.top[0], pooling.pooling_param.round_mode = "maxpool", pooling.pooling_param.FLOOR
+    for name in ("maxpool.size", "maxpool"):
+        definition.layer.remove(layers[name])
 
 
 def load(folder: Path) -> dict[str, recaffe.Model]:
@@ -54,12 +66,12 @@ def load(folder: Path) -> dict[str, recaffe.Model]:
 
 
 def milliseconds(models: Mapping[str, recaffe.Model], x: Array, rounds: int) -> dict[str, float]:
-    """The median call of each, as they take turns."""
+    """The median call of each, as they take turns in every order."""
     times: dict[str, list[float]] = {way: [] for way in models}
-    for _ in range(rounds):
-        for way, model in models.items():
+    for order in itertools.islice(itertools.cycle(itertools.permutations(models)), rounds):
+        for way in order:
             started = time.perf_counter()
-            model(x)
+            models[way](x)
             times[way].append(1e3 * (time.perf_counter() - started))
     return {way: statistics.median(each) for way, each in times.items()}
 
@@ -67,7 +79,7 @@ def milliseconds(models: Mapping[str, recaffe.Model], x: Array, rounds: int) -> 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.importing", description=__doc__)
     parser.add_argument("images", nargs="*", help="default: a photograph from matplotlib")
-    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--rounds", type=int, default=48)
     parser.add_argument("--keep", type=Path, help="a folder for the models; they are used again")
     flags = parser.parse_args()
     sample = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)

@@ -13,7 +13,7 @@ def outputs_here(draft, inputs):
 
 def outputs_in_caffe(oracle, draft, inputs, folder):
     paths = str(folder / "net.prototxt"), str(folder / "net.caffemodel")
-    write_draft(draft, paths)
+    write_draft(draft, paths, {})
     results = oracle.call(in_caffe, *paths, inputs)
     names = draft.blob_names()
     assert results.keys() == {names[value] for value in draft.outputs}
