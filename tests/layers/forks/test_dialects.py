@@ -126,7 +126,7 @@ def test_a_dialect_that_a_layer_lacks_is_refused():
         Case("ReLU", "dialect: HED").build()
 
 
-def test_layers_that_only_move_values(device):
+def test_layers_that_only_move_values():
     x, y = spread(2, 3, 4, 5), spread(2, 1, 2, 2)
     flat = np.hstack([each.transpose(0, 2, 3, 1).reshape(2, -1) for each in (x, y)])
     for kind, settings, expected in [
@@ -139,7 +139,7 @@ def test_layers_that_only_move_values(device):
         assert_close(run_layer(kind, settings, [x, y][: 1 + (kind == "Concat")]), expected, 0)
 
 
-def test_batch_norm_in_groups_is_batch_norm_of_each_in_turn(device):
+def test_batch_norm_in_groups_is_batch_norm_of_each_in_turn():
     x, fraction = spread(6, 2, 3), "moving_average_fraction: 0.5"
     grouped = Case(
         "BatchNorm", f"batch_norm_param {{ {fraction} stats_batch_size: 2 }}", [x]

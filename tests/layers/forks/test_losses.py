@@ -20,7 +20,7 @@ def tensors(torch, *arrays):
     return [torch.tensor(np.float64(array), requires_grad=True) for array in arrays]
 
 
-def test_ctc_loss_is_pytorchs(device, torch):
+def test_ctc_loss_is_pytorchs(torch):
     random = np.random.default_rng(0)
     scores, labels = random.normal(0, 4, (40, 6, 7)), random.integers(0, 7, (6, 12))
     labels[0], labels[1] = 3, 5
@@ -46,13 +46,13 @@ def test_labels_that_cannot_be_spelt_are_skipped_with_a_warning(caplog):
         one.forward()
 
 
-def test_a_sequence_is_right_only_if_all_of_it_is(device):
+def test_a_sequence_is_right_only_if_all_of_it_is():
     read = [[1, 1, 0, 1, 2], [1, 1, 1, 2, 2], [0, 0, 0, 0, 0], [2, 0, 1, 0, 1], [0, 2, 2, 0, 0]]
     labels = [[1, 1, 2], [1, 1, 2], [0, 0, 0], [2, 1, 0], [0, 2, 0]]
     assert_close(run_layer("LabelsequenceAccuracy", "", [np.eye(3)[read], labels]), 3 / 5, 1e-6)
 
 
-def test_center_loss_moves_each_centre_toward_its_samples(device):
+def test_center_loss_moves_each_centre_toward_its_samples():
     x, centres = spread(5, 3), spread(4, 3, seed=1)
     settings = "center_loss_param { num_output: 4 }"
     one = Case("CenterLoss", settings, [x, LABELS], weights=[centres]).build()
@@ -62,7 +62,7 @@ def test_center_loss_moves_each_centre_toward_its_samples(device):
 
 
 @pytest.mark.parametrize(("m", "kind"), [(2, "DOUBLE"), (3, "TRIPLE"), (4, "QUADRUPLE")])
-def test_sphereface_widens_the_labels_angle(device, torch, m, kind):
+def test_sphereface_widens_the_labels_angle(torch, m, kind):
     random = np.random.default_rng(m)
     features, stored, g = (random.normal(size=s) for s in ((24, 2), (3, 2), (24, 3)))
     labels = random.integers(3, size=24)
@@ -95,7 +95,7 @@ def test_sphereface_widens_the_labels_angle(device, torch, m, kind):
     assert_close(found_for_weights, g.T @ features, 1e-5)
 
 
-def test_am_softmax_lowers_the_labels_score_only_in_training(device):
+def test_am_softmax_lowers_the_labels_score_only_in_training():
     bottoms, settings = (
         [[[0.9, 0.5], [0.2, 0.3]], [0, 1]],
         "label_specific_add_param { bias: -0.35 }",
@@ -107,7 +107,7 @@ def test_am_softmax_lowers_the_labels_score_only_in_training(device):
     assert_close([one.forward()[1][0] for _ in range(3)], [-0.1, -0.6, -0.7], 1e-6)
 
 
-def test_the_face_forks_normalize_has_no_weights(device):
+def test_the_face_forks_normalize_has_no_weights():
     one = Case("Normalize", "normalize_param {}", [[[3, 4], [0, -2]]], 2).build()
     unit, norm = one.forward()
     assert not one.weights
@@ -115,7 +115,7 @@ def test_the_face_forks_normalize_has_no_weights(device):
     assert_close(norm, np.reshape([5, 2], (2, 1, 1, 1)), 1e-6)
 
 
-def test_each_regions_own_losses_are_pytorchs(device, torch):
+def test_each_regions_own_losses_are_pytorchs(torch):
     losses, labels = torch.nn.functional, np.where(LABELS == 1, -1, LABELS)
     a, b, weights = spread(5, 4), spread(5, 4, seed=1), spread(5, 4, seed=2) > 0
     each = losses.cross_entropy(
@@ -132,7 +132,7 @@ def test_each_regions_own_losses_are_pytorchs(device, torch):
     assert_close(loss, each.sum().item() / 5, 1e-6)
 
 
-def test_each_image_keeps_its_hardest_regions(device):
+def test_each_image_keeps_its_hardest_regions():
     regions = np.zeros((6, 5))
     regions[:, 0] = 0, 1, 0, 0, 1, 1
     bottoms = [regions, [1, 5, 3, 2, 5, 5], [1, 2, 3, 4, 5, 6], np.full((6, 2), 7)]
@@ -143,7 +143,7 @@ def test_each_image_keeps_its_hardest_regions(device):
 
 
 @pytest.mark.parametrize(("dialect", "stress"), [("HED", 1), ("RCF", 1.1)])
-def test_the_edge_forks_balance_their_classes(device, torch, dialect, stress):
+def test_the_edge_forks_balance_their_classes(torch, dialect, stress):
     x, targets = spread(2, 4), np.float32([[1, 0, 0, 0.4], [0, 1, 1, 1]])
     weights = np.float32([[2 / 3, stress / 3, stress / 3, 0], [stress * 3 / 4, *[1 / 4] * 3]])
     arguments = map(torch.tensor, (x, targets, weights))
@@ -152,7 +152,7 @@ def test_the_edge_forks_balance_their_classes(device, torch, dialect, stress):
     assert_close(found, loss.item() / 2, 1e-6)
 
 
-def test_seg_accuracy_counts_pixels(device):
+def test_seg_accuracy_counts_pixels():
     taken, labels = [0, 0, 1, 1, 1, 2], [0, 1, 1, 1, 255, 0]
     scores = np.eye(4)[taken].T.reshape(1, 4, 2, 3)
     settings = "seg_accuracy_param { ignore_label: 255 reset: false }"

@@ -182,14 +182,14 @@ def test_intels_quantization_rounds_and_saturates(device, type):
     assert one.forward()[0].ravel().tolist() == [36, 12]
 
 
-def test_an_input_that_is_forced_to_bytes_is_already_scaled(device):
+def test_an_input_that_is_forced_to_bytes_is_already_scaled():
     settings = """convolution_param { kernel_size: 1 num_output: 1 bias_term: false }
         quantization_param { bw_layer_in: 8 scale_in: 4 force_u8_input: true }"""
     found = run_layer("Convolution", settings, [[[[[10.2, 300]]]]], weights=[[[[[1]]]]])
     assert found.ravel().tolist() == [2.5, 63.75]
 
 
-def test_a_scale_of_zero_silences_its_output(device):
+def test_a_scale_of_zero_silences_its_output():
     settings = """inner_product_param { num_output: 2 bias_term: false }
         quantization_param { bw_params: 8 scale_params: [0, 2] }"""
     assert run_layer("InnerProduct", settings, [[[3]]], weights=[[[1], [1]]]).tolist() == [[0, 3]]
