@@ -90,8 +90,8 @@ def _lmdb_store(folder: Path, name: Path) -> Iterator[_Commit]:
                 environment.set_mapsize(2 * environment.info()["map_size"])
 
     try:
-        # Publishing syncs the files, once.
-        with lmdb.open(os.fspath(folder), map_size=16 << 20, sync=False) as environment:
+        # Publishing syncs the files, once. On Windows, `create` garbles a name that is not ASCII.
+        with lmdb.open(os.fspath(folder), 16 << 20, sync=False, create=False) as environment:
             yield commit
     except lmdb.Error as error:
         raise _cannot_write(name, error) from None
