@@ -65,13 +65,13 @@ def test_chinese_paths_from_images_to_a_resumed_run(monkeypatch, backend, form, 
     Path("项目/图片").mkdir(parents=True)
     monkeypatch.chdir("项目")
     for index in range(9):
-        picture(8, 8, index).save(f"图片/小猫{index}.png")
-    Path("列表.txt").write_text("".join(f"小猫{i}.png {i % 3}\n" for i in range(9)), "gbk")
+        picture(8, 8, index).save(f"图片/花朵{index}.png")
+    Path("列表.txt").write_text("".join(f"花朵{i}.png {i % 3}\n" for i in range(9)), "gbk")
     monkeypatch.setattr(imageset, "IMAGES_WORTH_PROCESSES", 1)
     monkeypatch.setenv("RECAFFE_THREADS", "2")
     for _ in range(2):
         run("convert_imageset", "图片\\", "列表.txt", "数据", "--backend", backend, "--overwrite")
-    assert open_database("数据").key(8).decode() == "00000008_小猫8.png"
+    assert open_database("数据").key(8).decode() == "00000008_花朵8.png"
 
     t.write_net(t.data("数据"), t.smooth())
     fields = {"snapshot_prefix": "快照/模型", "snapshot_format": form, "snapshot": 5}
