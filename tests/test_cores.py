@@ -3,9 +3,10 @@
 import os
 import sys
 
+import psutil
 import pytest
 
-from recaffe import cores, system
+from recaffe import backends, cores, system
 from recaffe.solver.parallel.cores import claim
 
 V1 = "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n"
@@ -90,3 +91,20 @@ def test_a_mac_uses_its_performance_cores(machine, monkeypatch, performance, exp
     monkeypatch.setattr(system, "sysctl", {b"hw.perflevel0.logicalcpu": performance}.get)
     monkeypatch.setattr(os, "cpu_count", lambda: 12)
     assert cores.thread_count() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "membership"),
+    [("system.slice/memory.max", V2), ("memory/docker/abc/memory.limit_in_bytes", V1)],
+)
+def test_a_memory_limit_at_any_level_bounds_the_memory(machine, name, membership):
+    machine({name: 1 << 20, "memory.max": "max"}, membership)
+    assert backends.select("reference").memory() == (1 << 20, 1 << 20)
+
+
+def test_memory_is_known_where_windows_cannot_count_its_swap(machine, monkeypatch):
+    def refuse():
+        raise RuntimeError("PdhAddEnglishCounterW failed. Performance counters may be disabled.")
+
+    monkeypatch.setattr(psutil, "swap_memory", refuse)
+    assert backends.select("reference").memory().total == psutil.virtual_memory().total

@@ -27,7 +27,7 @@ add_core() {
   cat >"$folder/$1" <<END
 #!/bin/sh
 exec qemu-aarch64 -cpu $2 -L "$files" -0 "$folder/$1" -E PYTHONHOME="$root" \\
-  -E LD_LIBRARY_PATH="$root/lib" "$root/bin/python$version" "\$@"
+  -E OPENBLAS_NUM_THREADS=1 -E LD_LIBRARY_PATH="$root/lib" "$root/bin/python$version" "\$@"
 END
   chmod +x "$folder/$1"
 }

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import contextlib
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe import system
 from recaffe.backends.base import Backend, Memory
 from recaffe.errors import DeviceError
 from recaffe.graph.views import View
@@ -15,8 +16,6 @@ from recaffe.graph.views import View
 _ALIGNMENT = 64
 # Kernels may read, but never use, a few vectors past the last element.
 _SLACK = 512
-# Where a container shows its limit, under versions 2 and 1 of Linux's control groups.
-_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class HostMemory:
@@ -54,10 +53,14 @@ class HostBackend(Backend):
     def memory(self) -> Memory:
         import psutil
 
-        ram, swap = psutil.virtual_memory(), psutil.swap_memory()
-        limits = [path.read_text().strip() for path in map(Path, _LIMITS) if path.is_file()]
-        total = min([ram.total + swap.total, *(int(text) for text in limits if text.isdigit())])
-        return Memory(min(ram.available + swap.free, total), total)
+        ram = psutil.virtual_memory()
+        available, total = ram.available, ram.total
+        # Windows cannot count its swap where performance counters are switched off.
+        with contextlib.suppress(RuntimeError, OSError):
+            swap = psutil.swap_memory()
+            available, total = available + swap.free, total + swap.total
+        total = min(total, system.memory_limit() or total)
+        return Memory(min(available, total), total)
 
     def upload(self, target: View, source: NDArray[Any]) -> None:
         as_array(target)[...] = source

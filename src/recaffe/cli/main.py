@@ -11,10 +11,12 @@ A TOOL is also a program called NAME, given `NAME = "recaffe.cli.main:NAME"` in 
 """
 
 import argparse
+import errno
 import importlib
 import io
 import logging
 import os
+import stat
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -98,11 +100,20 @@ def _status_of(work: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except BrokenPipeError:
+    except OSError as error:
+        if not _is_closed_pipe(error):
+            raise
         # Otherwise Python reports the same pipe again while it shuts down.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return status
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    if sys.platform == "win32" and error.errno == errno.EINVAL:
+        # Windows' word for it, when the error names no file.
+        return error.filename is None and stat.S_ISFIFO(os.fstat(1).st_mode)
+    return isinstance(error, BrokenPipeError)
 
 
 def _dispatch(program: str, arguments: list[str]) -> int:

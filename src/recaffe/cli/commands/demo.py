@@ -1,6 +1,7 @@
 """Train LeNet on a sample of Fashion-MNIST, or on a full set, and print its test accuracy."""
 
 import argparse
+import gc
 import tempfile
 import time
 from pathlib import Path
@@ -41,6 +42,7 @@ def run(flags: argparse.Namespace) -> None:
             solver.step(settings.max_iter)
         (accuracy,) = solver.test()["accuracy"]
         del solver
+        gc.collect()  # Its nets hold cycles.
     seconds = time.perf_counter() - started
     print(f"Test accuracy {accuracy:.3f} on {test_count:,} unseen images, in {seconds:.1f} s.")
 
