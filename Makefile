@@ -55,11 +55,13 @@ wheel: $(VENV)/.base
 	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir build/wheel .
 
 # Every dependency at its lower bound. Those releases have wheels for Python 3.10 and 3.11.
+test-lowest: TESTS = @tests/lowest.txt
 test-lowest: $(VENV)/.with-test wheel
 	$(PYTHON) -m venv --clear --without-pip build/lowest
 	$(BIN)/python tools/lowest_versions.py >build/lowest/constraints.txt
 	$(BIN)/python -m pip --python build/lowest install --quiet --no-compile --only-binary :all: \
-		--disable-pip-version-check --constraint build/lowest/constraints.txt $(WHEEL) pytest
+		--disable-pip-version-check --constraint build/lowest/constraints.txt \
+		"$$(echo $(WHEEL))[plot]" pytest
 	build/lowest/bin/python $(PORTABLE)
 
 # ARGS names extras to include.
@@ -73,7 +75,7 @@ CORES ?= cortex-a72 neoverse-v1
 test-arm: $(VENV)/.with-platforms wheel
 	tools/install_arm.sh build/arm $(WHEEL) pytest
 	set -e; for core in $(CORES); do \
-		build/arm/$$core -m recaffe demo; \
+		build/arm/$$core -m recaffe demo --iterations 5; \
 		build/arm/$$core $(PORTABLE) -p tests.support.host_compiler --host-python=$(BIN)/python; \
 	done
 
