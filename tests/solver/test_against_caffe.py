@@ -64,7 +64,9 @@ def assert_same_lines(ours, theirs):
 
 
 def test_every_rule_and_policy_has_a_case():
-    assert (SOLVERS.keys(), RATES.keys()) == (RULES.keys(), POLICIES.keys())
+    # Caffe lacks the forks' two, whose cases are in test_forks.py.
+    assert {*RATES, "plateau", "multifixed"} == POLICIES.keys()
+    assert SOLVERS.keys() == RULES.keys()
 
 
 @pytest.mark.parametrize("kind", SOLVERS)
