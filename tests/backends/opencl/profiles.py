@@ -1,7 +1,7 @@
 """What drivers say of GPUs that we lack, and planning the benchmark nets for those.
 
-The figures are those of public `clinfo` listings. Memory follows the machine, and is that of a
-modest one.
+The figures were put together from public `clinfo` listings. Memory follows the machine, and is
+that of a modest one.
 """
 
 from dataclasses import dataclass, field

@@ -112,9 +112,9 @@ def test_plans_keep_within_a_small_devices_limits(backend, engine, group_size, l
 def test_groups_shrink_for_a_kernel_that_needs_many_registers(limited, monkeypatch):
     backend, case = limited(lanes=0), Case()
     y = case.input((3, 40)) @ fn.exp(case.input((40, 20), stable=True))
-    monkeypatch.setattr(driver.KernelObject, "largest_group", lambda self: 64)
+    monkeypatch.setattr(driver.KernelObject, "largest_group", lambda *_: 64)
     case.check(backend.name, y)
-    monkeypatch.setattr(driver.KernelObject, "largest_group", lambda self: 32)
+    monkeypatch.setattr(driver.KernelObject, "largest_group", lambda *_: 32)
     with pytest.raises(DeviceError, match="runs only 32 work-items in a group of our"):
         case.check(backend.name, y)
 

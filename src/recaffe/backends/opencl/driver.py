@@ -76,10 +76,11 @@ class KernelObject:
         self._set(number, bytes(c_void_p(buffer.int_ptr)))
         self._set(number + 1, bytes(ctypes.c_uint64(distance)))
 
-    def largest_group(self) -> int:
+    def largest_group(self, device: cl.Device) -> int:
         """The work-items that a group of this kernel may have, given its need for registers."""
         size, name = c_size_t(), cl.kernel_work_group_info.WORK_GROUP_SIZE
-        status = _group_info(self.handle, None, name, ctypes.sizeof(size), byref(size), None)
+        room = ctypes.sizeof(size)
+        status = _group_info(self.handle, device.int_ptr, name, room, byref(size), None)
         check("clGetKernelWorkGroupInfo", status)
         return size.value
 

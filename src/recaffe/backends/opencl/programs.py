@@ -38,6 +38,7 @@ class Programs:
 
     def __init__(self, name: str, context: cl.Context, identity: str, prologue: str) -> None:
         self._name, self._context, self._prologue = name, context, prologue
+        (self._device,) = context.devices
         header = hashlib.sha256((prologue + OPENCL.program([])).encode()).hexdigest()
         self._prefix = f"{identity}\n{_OPTIONS}\n{header}\n"
         self._announced: dict[str, Launch] = {}
@@ -58,7 +59,7 @@ class Programs:
                     if missing := [x for x in wanted.values() if not self._load(x.name)]:
                         self._build(missing)
         kernel = KernelObject(self._built[launch.name], launch.name)
-        if (largest := kernel.largest_group()) < launch.group_size:
+        if (largest := kernel.largest_group(self._device)) < launch.group_size:
             raise GroupTooLarge(self._name, launch, largest)
         return kernel
 
@@ -67,7 +68,7 @@ class Programs:
         binary = names and cache.load("opencl", f"{self._prefix}binary of {names.decode()}")
         if names and binary:
             try:
-                program = cl.Program(self._context, self._context.devices, [binary]).build(_OPTIONS)
+                program = cl.Program(self._context, [self._device], [binary]).build(_OPTIONS)
             except cl.Error:
                 return False
             self._built.update(dict.fromkeys(names.decode().split(), program))
