@@ -58,7 +58,7 @@ wheel: $(VENV)/.base
 test-lowest: TESTS = @tests/lowest.txt
 test-lowest: $(VENV)/.with-test wheel
 	$(PYTHON) -m venv --clear --without-pip build/lowest
-	$(BIN)/python tools/lowest_versions.py >build/lowest/constraints.txt
+	$(BIN)/python tools/lowest_versions.py $(WHEEL) >build/lowest/constraints.txt
 	$(BIN)/python -m pip --python build/lowest install --quiet --no-compile --only-binary :all: \
 		--disable-pip-version-check --constraint build/lowest/constraints.txt \
 		"$$(echo $(WHEEL))[plot]" pytest

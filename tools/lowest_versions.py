@@ -1,10 +1,12 @@
-"""Prints a pip constraint for each lower bound that recaffe declares, pinning it to that bound."""
+"""Prints a pip constraint for each lower bound of the given wheel, pinning it to that bound."""
 
+import sys
 from importlib import metadata
 
 from packaging.requirements import Requirement
 
-requirements = map(Requirement, metadata.requires("recaffe") or [])
+(wheel,) = metadata.distributions(path=sys.argv[1:])
+requirements = map(Requirement, wheel.requires or [])
 pins = {
     f"{requirement.name}=={bound.version}"
     for requirement in requirements
