@@ -47,9 +47,12 @@ def openvino(model: str, data: str, precision: str = "f32", callers: int = 0) ->
         "PERFORMANCE_HINT": "THROUGHPUT" if callers else "LATENCY",
         "INFERENCE_NUM_THREADS": _threads(),
     }
+    # Left alone, it picks bf16 wherever it can. Around int8, so does recaffe.
     if precision != "int8":
-        # Left alone, it picks bf16 wherever it can. Around int8, so does recaffe.
         settings["INFERENCE_PRECISION_HINT"] = precision
+    elif "ONEDNN_MAX_CPU_ISA" in os.environ:
+        # It would pick bf16 even where this forbids it, and then fail.
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     compiled = core.compile_model(graph, "CPU", settings)
     if callers:
         return _queued(ov.AsyncInferQueue(compiled), images, callers * CALLS_A_CALLER)
