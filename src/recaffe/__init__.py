@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         convert_mnist_siamese_data,
     )
     from recaffe.workflows.databases.features import extract_features
+    from recaffe.workflows.databases.image_sizes import get_image_size
     from recaffe.workflows.databases.imageset import convert_imageset
     from recaffe.workflows.databases.mean import compute_image_mean
     from recaffe.workflows.evaluate.evaluation import Evaluation
@@ -67,6 +68,7 @@ __all__ = [
     "export_onnx",
     "extract_features",
     "finetune",
+    "get_image_size",
     "import_onnx",
     "import_torch",
     "layer",
@@ -97,6 +99,7 @@ _NAMES = {
     "workflows.self_check.report": "SelfCheck self_check",
     "workflows.databases.imageset": "convert_imageset",
     "workflows.databases.annoset": "convert_annoset",
+    "workflows.databases.image_sizes": "get_image_size",
     "workflows.databases.classic_sets": (
         "convert_cifar_data convert_mnist_data convert_mnist_siamese_data"
     ),

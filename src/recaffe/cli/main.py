@@ -52,6 +52,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "parse_log": (TOOL, "turn a training log into tables"),
     "convert_imageset": (TOOL, "convert a list of images into a database"),
     "convert_annoset": (TOOL, "convert images and their boxes into a database for SSD"),
+    "get_image_size": (TOOL, "list the sizes of images, for scoring an SSD"),
     "convert_mnist_data": (TOOL, "convert MNIST's IDX files into a database"),
     "convert_mnist_siamese_data": (TOOL, "convert IDX files into a database of pairs"),
     "convert_cifar_data": (TOOL, "convert CIFAR-10 into two databases"),

@@ -11,6 +11,7 @@ from recaffe.errors import DataError, DefinitionError
 from recaffe.formats.caffe.prototxt import parse_message
 from recaffe.formats.caffe.schema import pb
 from recaffe.formats.databases import open_database
+from recaffe.formats.datasets.annotations import read_name_sizes
 from recaffe.layers.detection.augment import sample_crops
 from recaffe.layers.detection.frames import to_pixels
 from recaffe.vision.boxes import overlaps
@@ -50,6 +51,16 @@ def project(tmp_path, monkeypatch):
 
 def convert(*flags, status=0):
     return run("convert_annoset", *flags, "./", "list.txt", "db", status=status)
+
+
+def test_get_image_size_writes_a_name_size_file():
+    run("get_image_size", ".", "list.txt", "sizes.txt")
+    assert read_name_sizes("sizes.txt") == [("my photo", (40, 80))]
+    Path("ids.txt").write_bytes(b"\xef\xbb\xbfmy photo\t42\r\n")
+    run("get_image_size", "--name_id_file=ids.txt", ".", "list.txt", "sizes.txt")
+    Path("ids.txt").write_text("other 1\n")
+    run("get_image_size", "--name_id_file=ids.txt", ".", "list.txt", "sizes.txt", status=1)
+    assert Path("sizes.txt").read_text() == "42 40 80\n"
 
 
 def layer(transform="", rest="", batch=1, phase=pb.TRAIN):
