@@ -21,7 +21,10 @@ def folder() -> Path:
 
 
 def load(kind: str, key: str) -> bytes | None:
-    """`key` must name all that the entry depends on: source, options, device and driver."""
+    """An entry's contents, or None if it is absent or damaged.
+
+    `key` must name all that the entry depends on: source, options, device and driver.
+    """
     try:
         stored = _path(kind, key).read_bytes()
     except OSError:
@@ -31,7 +34,7 @@ def load(kind: str, key: str) -> bytes | None:
 
 
 def store(kind: str, key: str, contents: bytes) -> bool:
-    """Returns whether the entry could be written."""
+    """Write an entry, and return whether that was possible."""
     path = _path(kind, key)
     temporary = path.with_suffix(f".{uuid.uuid4().hex}")
     try:

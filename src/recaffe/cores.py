@@ -24,13 +24,16 @@ def thread_count() -> int:
 
 
 def within_quota(threads: int, processes: int = 1) -> int:
-    """A container sees every core of its host, but is throttled beyond its quota."""
+    """Limit `threads` to one process's share of the CPU quota.
+
+    A container sees every core of its host, but is throttled beyond its quota.
+    """
     quota = system.cpu_quota()
     return threads if quota is None else min(threads, max(math.ceil(quota) // processes, 1))
 
 
 def usable_processors() -> list[int]:
-    """Those that this process may run on, with each core's hardware threads together.
+    """The processors that this process should use, with each core's hardware threads together.
 
     Cores of less than half the best speed are left out: every layer ends with its slowest task.
     """

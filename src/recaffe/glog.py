@@ -25,7 +25,10 @@ class GlogFormatter(logging.Formatter):
 
 
 class _StderrHandler(logging.Handler):
-    """Looks up `sys.stderr` for each line, because notebooks and progress bars replace it."""
+    """Writes the log to stderr.
+
+    It looks up `sys.stderr` for each line, because notebooks and progress bars replace it.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         # A closed pipe or a full disk under the log must not end a training run.

@@ -94,7 +94,7 @@ class _Forwarder:
         sys.modules[old] = importlib.import_module(new)
 
     def get_code(self, name: str) -> CodeType:
-        """For `python -m` with an old name."""
+        """Code that runs the new module, for `python -m` with an old name."""
         return compile(
             f"import runpy; runpy.run_module({new_name(name)!r}, None, '__main__', True)",
             name,

@@ -79,7 +79,10 @@ class Memory(NamedTuple):
 
 
 class OutOfMemory(DeviceError):
-    """The bytes that the process wanted in all, and could have. The net adds what would fit."""
+    """The device lacks memory.
+
+    `needed` is the bytes that the process wanted in all, and `available` those that it could have.
+    """
 
     def __init__(self, message: str, needed: int = 0, available: int = 0) -> None:
         super().__init__(message)
@@ -143,7 +146,10 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> Any:
-        """`size` bytes, possibly none, freed when dropped. They have an `nbytes` attribute."""
+        """Allocate `size` bytes, possibly none.
+
+        The result has `nbytes`, and is freed when dropped.
+        """
 
     @abstractmethod
     def upload(self, target: View, source: NDArray[Any]) -> None:
@@ -172,7 +178,7 @@ class Backend(ABC):
         self.upload(target, array)
 
     def memory(self) -> Memory | None:
-        """None where the device does not say. Nets too large for it are refused before they run."""
+        """The device's memory, or None if it does not say. Nets too large for it are refused."""
         return None
 
     def export(self, view: View, owner: object, request: dict[str, Any]) -> Any:

@@ -36,9 +36,10 @@ class Executable(ABC):
 
     @abstractmethod
     def bind(self, slots: Sequence[View]) -> None:
-        """Each slot starts at its view's offset. Called again whenever one has moved.
+        """Give the slots their memory, each from its view's offset.
 
-        The caller keeps the memory alive. Holding on to it here would pin outgrown arenas.
+        Called again whenever one has moved. The caller keeps the memory alive. Holding on to it
+        here would pin outgrown arenas.
         """
 
     @abstractmethod
@@ -114,7 +115,7 @@ class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
 
     @abstractmethod
     def link(self, steps: Sequence[Step], lowered: Sequence[Lowered]) -> Executable:
-        """Every buffer now has its slot and offset."""
+        """Join the lowered steps into an executable. Every buffer now has its slot and offset."""
 
     def compile(self, function: Function, inputs: Sequence[View]) -> Program:
         with self._lock:
@@ -151,7 +152,10 @@ class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
 
 
 def _with_types(function: Function, inputs: Sequence[View]) -> Function:
-    """An earlier program may have left a blob in a narrower type than the trace assumes."""
+    """The function with a cast for each input that arrives in another type than was traced.
+
+    An earlier program may have left a blob in a narrower one.
+    """
     values, casts = [], []
     for value, view in zip(function.inputs, inputs, strict=True):
         values.append(value)

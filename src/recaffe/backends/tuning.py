@@ -23,7 +23,10 @@ _REDUCED_TOLERANCE = 3e-2
 
 
 class Tuner:
-    """`device` names all that winners depend on besides their key: hardware, driver, threads."""
+    """Chooses among candidates by timing them, and keeps the winners on the disk.
+
+    `device` names all that winners depend on besides their key: hardware, driver, threads.
+    """
 
     def __init__(self, device: str, precision: str, search: bool) -> None:
         self._prefix = f"{device}\n{precision}\n"
@@ -38,9 +41,10 @@ class Tuner:
         candidates: Sequence[Candidate],
         measure: Callable[[Candidate], tuple[float, NDArray[Any]]],
     ) -> Candidate:
-        """The first candidate is the heuristic's choice, and the standard for the others' results.
+        """The fastest candidate, by a search or by an earlier one's record, and else the first.
 
-        `measure` returns seconds and a result, on the same inputs every time.
+        The first is the heuristic's choice, and the standard for the others' results. `measure`
+        returns seconds and a result, on the same inputs every time.
         """
         if len(candidates) > 1 and self._search and key not in self._searched:
             self._searched.add(key)

@@ -38,7 +38,10 @@ class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
-    """Declare values with `add_argument("--name", ...)` and booleans with `add_switch`."""
+    """Parses flags as Caffe's gflags does.
+
+    Declare values with `add_argument("--name", ...)` and booleans with `add_switch`.
+    """
 
     def __init__(self, program: str, description: str | None = None) -> None:
         super().__init__(

@@ -55,7 +55,7 @@ def affine_of(net: Net, wired: WiredLayer) -> Affine | None:
 
 
 def _step(node: Node, x: Tensor, constants: Constants) -> Affine | None:
-    """If the node is `x op c`, for a constant c along the channels."""
+    """The node as an Affine, if it is `x op c` for a constant c along the channels."""
     if not isinstance(node.op, ops.Map) or node.inputs[0] is not x:
         return None
     operand: Any

@@ -94,7 +94,7 @@ def cut_at(draft: Draft, given: Collection[Value], ends: dict[Hashable, Value]) 
 
 
 def random_feeds(*drafts: Draft) -> dict[Value, Array]:
-    """From 0 to 1, which any layer takes: as a label or an index, that is 0."""
+    """Random inputs from 0 to 1, which any layer takes: as a label or an index, that is 0."""
     random = np.random.default_rng(0)
     return {x: random.random(x.shape, np.float32) for draft in drafts for x in draft.inputs}
 

@@ -17,7 +17,10 @@ from recaffe.formats.onnx.walk import needed_nodes
 def run_onnx(
     model: onnx.ModelProto, feeds: Mapping[str, Array], names: Sequence[str], origin: str
 ) -> dict[str, Array]:
-    """Any of the graph's tensors. ONNX's own, slow evaluator runs what ONNX Runtime cannot."""
+    """Compute the named tensors of a graph.
+
+    ONNX's own, slow evaluator runs what ONNX Runtime cannot.
+    """
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
     feeds = {
         n: np.asarray(x, onnx.helper.tensor_dtype_to_np_dtype(types[n])) for n, x in feeds.items()

@@ -45,7 +45,10 @@ class Plain:
 
 
 def simplify(net: Net, outputs: Sequence[str] = ()) -> Plain:
-    """Keeps the blobs named in `outputs`, which are by default the net's own."""
+    """Fold a trained net's layers and drop those that it does not need.
+
+    It keeps the blobs named in `outputs`, which are by default the net's own.
+    """
     plain = Plain()
     steps, latest = _read(net, plain)
     for name in outputs:

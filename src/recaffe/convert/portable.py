@@ -31,7 +31,10 @@ _SIDES = [f"{field}_{side}" for field in ("kernel", "stride", "pad") for side in
 
 
 def make_portable(layer: Message, wired: WiredLayer) -> None:
-    """Edits `layer`, a copy of the definition from which `wired` was built."""
+    """Respell a layer's settings as BVLC's, where they have such a form.
+
+    It edits `layer`, a copy of the definition from which `wired` was built.
+    """
     _drop_hints(layer)
     if isinstance(wired.layer, DepthwiseConvolution):
         layer.type = "Convolution"

@@ -43,7 +43,10 @@ def dequantize_sigmoid(
 
 
 class _Program:
-    """The heads lie end to end, in rows so short that none spans two of them."""
+    """The compiled map that dequantises all the heads and takes their sigmoid.
+
+    The heads lie end to end, in rows so short that none spans two of them.
+    """
 
     def __init__(
         self, backend: Backend, sizes: Sequence[int], dtype: str, pairs: Quantization

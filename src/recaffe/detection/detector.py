@@ -144,7 +144,10 @@ def _set_input(definition: Message, size: Sequence[int] | None, origin: PathLike
 
 
 def _set_thresholds(definition: Message, confidence: float, nms: float | None) -> None:
-    """What scores too low to be reported cannot suppress what is, so the layer need not keep it."""
+    """Put the caller's thresholds into the net's output layers.
+
+    What scores too low to be reported cannot suppress what is, so the layer need not keep it.
+    """
     for layer in definition.layer:
         for name in filter(layer.HasField, _OUTPUT_SETTINGS):
             settings = getattr(layer, name)

@@ -14,7 +14,10 @@ from recaffe.formats.files import PathLike
 
 
 def class_names(source: PathLike | Sequence[str], classes: int, first_label: int) -> dict[int, str]:
-    """By label, from a label map, a file of lines or a list, with or without the background."""
+    """The names by label, from a label map, a file of lines or a list.
+
+    The background may have a name or not.
+    """
     if isinstance(source, str | os.PathLike):
         origin, names = os.fspath(source), [line for _, line in read_lines(source, "list of names")]
         if any(re.match(r"item\s*[:{]", line) for line in names):

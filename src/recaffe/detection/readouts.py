@@ -26,7 +26,7 @@ _VARIANCES = np.array([0.1, 0.1, 0.2, 0.2], np.float32)
 
 
 class Found(NamedTuple):
-    """Best first. Boxes are (left, top, right, bottom), as fractions of the net's input."""
+    """A readout's boxes, best first: (left, top, right, bottom), as fractions of the input."""
 
     boxes: Floats
     scores: Floats
@@ -73,7 +73,7 @@ class OutputLayer:
 
 
 class YoloHeads:
-    """Undecoded heads, by the names of their blobs."""
+    """Reads boxes from undecoded YOLO heads, given by the names of their blobs."""
 
     is_yolo, first_label = True, 0
 

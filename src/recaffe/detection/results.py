@@ -12,7 +12,10 @@ from recaffe.errors import UsageError
 
 @dataclass(slots=True, eq=False)
 class Detections:
-    """Best first. A box is (left, top, right, bottom) in the image's pixels, and lies inside it."""
+    """The objects in one picture, best first.
+
+    A box is (left, top, right, bottom) in the image's pixels, and lies inside it.
+    """
 
     boxes: NDArray[np.float32]
     scores: NDArray[np.float32]

@@ -113,7 +113,10 @@ def _rows_columns_channels(layout: _Layout, head: YoloHead, last: bool | None) -
 
 
 def _least_stored(confidence: float, scale: float, zero_point: float, is_float: bool) -> float:
-    """Errs low, since survivors are checked again."""
+    """The least stored value whose sigmoid may reach `confidence`.
+
+    It errs low, since survivors are checked again.
+    """
     chance = confidence * (1 - 1e-5)
     least = math.log(chance / (1 - chance)) / scale + zero_point if chance else -math.inf
     return least if is_float else math.ceil(min(max(least, -256), 256))

@@ -137,7 +137,10 @@ def _overlap(k: Builder, a: list[Value], b: list[Value]) -> Value:
 def _suppress(
     k: Builder, settings: dict[str, Any], found: Value, count: Variable, results: Value
 ) -> Value:
-    """Takes the best, the earliest of equals, and closes the gaps of what it beats. No sorting."""
+    """Write non-maximum suppression, without sorting.
+
+    Each round takes the best, the earliest of equals, and closes the gaps of what it beats.
+    """
     kept, more = Variable(k.integer(0)), Variable(count.get() > 0)
     with k.when(more.get()), k.repeat_while(more):
         end = found + count.get() * RECORD_BYTES

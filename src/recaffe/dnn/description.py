@@ -31,7 +31,10 @@ _Shapes = tuple[list[Shape], list[Shape]]
 
 @catchable_methods
 class Description:
-    """Layers are numbered from 1. Number 0 stands for the inputs."""
+    """The part of `Net` that answers questions about its layers.
+
+    Layers are numbered from 1. Number 0 stands for the inputs.
+    """
 
     def __init__(self, imported: Imported | None = None) -> None:
         imported = imported or Imported(ModelFile("the net", pb.NetParameter()), Weights())
@@ -158,7 +161,10 @@ class Description:
         return open_net(file, device=device, options=options, own_types=self._imported.own_types())
 
     def _shapes(self, given: Any) -> list[_Shapes]:
-        """For each layer. `given` is one shape, or one for each of the first inputs."""
+        """Each layer's input and output shapes.
+
+        `given` is one shape, or one for each of the first inputs.
+        """
         given = [] if given is None else list(given)
         each = [given] if given and np.ndim(given[0]) == 0 else given
         inputs = dict(zip(self._declared, (tuple(map(int, s)) for s in each), strict=False))

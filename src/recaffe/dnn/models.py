@@ -63,7 +63,7 @@ class Model:
         swapRB: bool = False,
         crop: bool = False,
     ) -> None:
-        """Without a size, the frame gets the definition's."""
+        """Set how frames are prepared. Without a size, the frame gets the definition's."""
         self.setInputScale(scale).setInputSize((0, 0) if size is None else size)
         self.setInputMean(0 if mean is None else mean).setInputSwapRB(swapRB).setInputCrop(crop)
 
@@ -81,7 +81,7 @@ class Model:
         return self
 
     def setInputScale(self: AnyModel, scale: ArrayLike) -> AnyModel:
-        """One number, or one for each channel."""
+        """Set the factor for pixels: one number, or one for each channel."""
         first, *others = scales = scalar(scale)
         self._params.scalefactor = scales if any(others) else (first,) * 4
         return self
@@ -243,7 +243,10 @@ def _from_regions(rows: Array, size: Integers, least: float) -> _Found:
 
 
 def _from_detections(rows: Array, size: Integers, least: float) -> _Found:
-    """OpenCV takes a box for fractions of the picture unless it is over two pixels each way."""
+    """Classes, scores and boxes in pixels, from DetectionOutput's rows.
+
+    OpenCV takes a box for fractions of the picture unless it is over two pixels each way.
+    """
     rows = rows[rows[:, 2] >= np.float32(least)]
     boxes = rows[:, 3:].astype(np.int32)
     is_fraction = (boxes[:, 2:] - boxes[:, :2] < 2).any(1)

@@ -36,10 +36,10 @@ class _Forward(NamedTuple):
 
 @catchable_methods
 class Net(Description):
-    """Made by the `readNet` functions. Results are copies.
+    """A net with the interface of `cv2.dnn.Net`, made by the `readNet` functions.
 
-    As in OpenCV, the first forward makes the engine. Until then a script may register layers, set
-    weights, and give inputs of any shape.
+    Results are copies. As in OpenCV, the first forward makes the engine. Until then a script may
+    register layers, set weights, and give inputs of any shape.
     """
 
     def __init__(self, imported: Imported | None = None) -> None:
@@ -64,20 +64,20 @@ class Net(Description):
             layer.on_new_weights = lambda: (start_afresh() or _nothing)()
 
     def setPreferableBackend(self, backendId: int) -> None:
-        """Accepted; the target alone chooses the device."""
+        """Does nothing: the target alone chooses the device."""
 
     def setPreferableTarget(self, targetId: int) -> None:
-        """The first GPU of that kind, in the target's precision, or else the CPU."""
+        """Run on the first GPU of that kind, in the target's precision, or else on the CPU."""
         device, precision = device_and_precision(targetId)
         self._use(device, dataclasses.replace(self._options, precision=precision))
         for layer in self._layers:
             layer.preferableTarget = targetId
 
     def enableFusion(self, fusion: bool) -> None:
-        """Accepted; every layer's result can be had either way."""
+        """Does nothing: every layer's result can be had either way."""
 
     def enableWinograd(self, useWinograd: bool) -> None:
-        """Accepted; the engine chooses each convolution's method."""
+        """Does nothing: the engine chooses each convolution's method."""
 
     def setInput(
         self,

@@ -109,7 +109,7 @@ def softNMSBoxes(
 
 
 def _table(bboxes: ArrayLike, scores: ArrayLike, width: int) -> tuple[Floats, NDArray[np.float32]]:
-    """Copies of both."""
+    """Copies of the boxes and the scores, once their counts are known to agree."""
     boxes, values = np.array(bboxes, np.float64), np.array(scores, np.float32).ravel()
     if boxes.size != width * values.size:
         message = f"{values.size} scores need as many boxes of {width} numbers, not {boxes.shape}"

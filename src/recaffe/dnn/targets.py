@@ -46,7 +46,10 @@ def getAvailableTargets(be: int) -> NDArray[np.int32] | tuple[()]:
 
 
 def device_and_precision(target: int) -> tuple[str, str]:
-    """As in OpenCV, what the machine lacks gives way, with a warning, to float32 or the CPU."""
+    """The device and precision of a target.
+
+    As in OpenCV, what the machine lacks gives way, with a warning, to float32 or the CPU.
+    """
     if not (device := _device(target)):
         logger.warning("There is no device for target %d; using the CPU.", target)
         return "cpu", "float32"

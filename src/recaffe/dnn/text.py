@@ -23,14 +23,17 @@ _GREEDY, _BEAM_SEARCH = "CTC-greedy", "CTC-prefix-beam-search"
 
 @catchable_methods
 class TextRecognitionModel(Model):
-    """The net gives (steps, 1, 1 + letters), where the first of each step is the blank."""
+    """Reads the text in a picture with a CTC net.
+
+    The net gives (steps, 1, 1 + letters), where the first of each step is the blank.
+    """
 
     _decode_type = ""
     _vocabulary: tuple[str, ...] = ()
     _beam_size, _letters_tried = 10, 0
 
     def setDecodeType(self, decodeType: str) -> TextRecognitionModel:
-        """Either "CTC-greedy", or for a net that gives logarithms "CTC-prefix-beam-search"."""
+        """Choose "CTC-greedy", or for a net that gives logarithms "CTC-prefix-beam-search"."""
         self._decode_type = decodeType
         return self
 
@@ -87,11 +90,11 @@ class _TextDetectionModel:
 
 
 class TextDetectionModel_DB(_TextDetectionModel):
-    """OpenCV's. An ONNX model that recaffe has read is read again by OpenCV."""
+    """OpenCV's DB text detector. An ONNX model that recaffe has read is read again by OpenCV."""
 
 
 class TextDetectionModel_EAST(_TextDetectionModel):
-    """OpenCV's. An ONNX model that recaffe has read is read again by OpenCV."""
+    """OpenCV's EAST text detector. An ONNX model that recaffe has read is read again by OpenCV."""
 
 
 def _beam_search(steps: Array, width: int, letters_tried: int) -> tuple[int, ...]:

@@ -28,7 +28,10 @@ _LAST_WEIGHTS = {
 
 
 class Weights:
-    """As in OpenCV, only the number of values in a weight matters, and not its shape."""
+    """A net's weights, by layer, which scripts may replace.
+
+    As in OpenCV, only the number of values in a weight matters, and not its shape.
+    """
 
     def __init__(self, origin: str = "") -> None:
         # The file that they came from, if any.
@@ -41,14 +44,17 @@ class Weights:
         self._arrays[name].update(zip(positions, (b.data for b in stored.blobs), strict=True))
 
     def of(self, name: str) -> list[Array]:
-        """The arrays themselves, which must not be changed."""
+        """A layer's own arrays, which must not be changed."""
         return [array for _, array in sorted(self._arrays[name].items())]
 
     def get(self, slot: Slot) -> Array | None:
         return self._arrays[slot[0]].get(slot[1])
 
     def replace(self, layer: str, slots: Sequence[Slot], values: Sequence[ArrayLike]) -> bool:
-        """If one array does not fit the engine, none is taken. Returns whether any is new to it."""
+        """Replace weights, and return whether any is new to the engine.
+
+        If one array does not fit, none is taken.
+        """
         arrays = [np.array(value, np.float32) for value in values]
         for slot, array in zip(slots, arrays, strict=True):
             if slot in self._in_engine and self._in_engine[slot].count != array.size:

@@ -2,5 +2,5 @@
 
 
 def as_text(cell: str) -> str:
-    """With an apostrophe before whatever a spreadsheet would run as a formula."""
+    """A CSV cell, with an apostrophe before whatever a spreadsheet would run as a formula."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

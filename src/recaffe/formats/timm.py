@@ -26,7 +26,7 @@ _PLAIN_RESNET = re.compile(r"(wide_)?resnet(18|34|50|101|152)(_2)?|resnext(50|10
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether it is such as resnet18, resnet50.tv2_in1k or timm/resnet34.a1_in1k."""
+    """Whether it names a timm model: resnet18, resnet50.tv2_in1k or timm/resnet34.a1_in1k, say."""
     is_short = _PLAIN_RESNET.fullmatch(name) or re.fullmatch(r"\w*resne\w+\.\w+_in\w+", name)
     return bool(is_short) or name.startswith("timm/")
 
@@ -104,7 +104,7 @@ class _Writer:
         return top
 
     def convolution(self, name: str, norm: str, x: str, stride: int) -> str:
-        """With its batch normalisation."""
+        """Add a convolution and its batch normalisation."""
         outputs, inputs, side, _ = self._state[f"{name}.weight"].shape
         settings = {"num_output": outputs, "kernel_size": [side], "bias_term": False}
         settings |= {"stride": [stride], "pad": [side // 2], "group": self._channels[x] // inputs}
@@ -122,7 +122,10 @@ class _Writer:
         return self.add(f"{x}.relu", "ReLU", [x], top=x)
 
     def max_pool(self, x: str) -> str:
-        """Caffe rounds sizes up and PyTorch down, so the last row and column may have to go."""
+        """Add the stem's pooling.
+
+        Caffe rounds sizes up and PyTorch down, so the last row and column may have to go.
+        """
         window = {"pool": "MAX", "kernel_size": [3], "stride": [2], "pad": [1]}
         pooled = self.add("maxpool.ceil", "Pooling", [x], pooling_param=window)
         halving = {"pool": "MAX", "kernel_size": [2], "stride": [2]}

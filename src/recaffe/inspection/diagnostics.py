@@ -34,7 +34,7 @@ class Diagnostics(list[Diagnostic]):
 
     @contextmanager
     def gathering(self, layer: int | None = None) -> Iterator[None]:
-        """The block's warnings come here and not to the log, as does an error that ends it."""
+        """Collect the block's warnings, and any error that ends it, instead of logging them."""
         logger = logging.getLogger("recaffe")
         outer = logger.handlers, logger.level, logger.propagate
         logger.handlers, logger.propagate = [_Collector(self, layer)], False

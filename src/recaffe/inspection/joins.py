@@ -50,7 +50,7 @@ def advice_for_join(entry: Entry) -> str:
 
 
 def _behind(source: tuple[Entry, int] | None) -> Iterator[_Step]:
-    """Back to an input, by each layer's first bottom."""
+    """The layers from a top back to an input, by each one's first bottom."""
     while source:
         entry, top = source
         yield _Step(entry, entry.shapes[top])
@@ -59,7 +59,7 @@ def _behind(source: tuple[Entry, int] | None) -> Iterator[_Step]:
 
 def _givers(branches: Sequence[Sequence[_Step]]) -> str:
     def maker(branch: Sequence[_Step]) -> str:
-        """Not a layer that works in place on the result."""
+        """The name of the last layer of a branch that does not work in place."""
         definitions = (step.entry.definition for step in branch)
         return str(next(each.name for each in definitions if each.top[:1] != each.bottom[:1]))
 

@@ -12,7 +12,7 @@ _POINTS_AN_INCH = 72
 
 
 class Layout(NamedTuple):
-    """In pixels, with y growing downward."""
+    """The places of a drawing's boxes and arrows, in pixels, with y growing downward."""
 
     size: Point
     # The top left of each box.

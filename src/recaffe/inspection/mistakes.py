@@ -30,7 +30,7 @@ _FILLED = {
 
 
 def find_mistakes(survey: Survey) -> None:
-    """Adds them to the survey's problems."""
+    """Look for likely mistakes in a net, and add them to the survey's problems."""
     _check_names(survey)
     _check_fillers(survey)
     _check_memory(survey)

@@ -43,7 +43,7 @@ _FAMILY_OF = {kind: family for family, kinds in _FAMILIES.items() for kind in ki
 
 
 def render(survey: Survey, timings: Sequence[Timing] = (), device: str = "") -> str:
-    """`timings` are the launches of one forward on `device`."""
+    """The HTML page of a net. `timings` are the launches of one forward on `device`."""
     timings = without_leftovers(timings)
     launched = [{origin.layer for origin in timing.origins} for timing in timings]
     groups = whole_layers(survey, launched or fused_groups(survey))
@@ -91,7 +91,10 @@ def render(survey: Survey, timings: Sequence[Timing] = (), device: str = "") -> 
 
 
 def _by_layer(survey: Survey, timings: Sequence[Timing]) -> dict[str, list[Timing]]:
-    """A kernel counts for the first of its layers. Those that the net adds do not count."""
+    """The launches of each layer.
+
+    A kernel counts for the first of its layers, leaving aside those that the net adds.
+    """
     keys, launches = {entry.key for entry in survey.entries}, defaultdict(list)
     for timing in timings:
         launches[next((o.layer for o in timing.origins if o.layer in keys), "")].append(timing)
@@ -144,7 +147,7 @@ def _width(text: str) -> float:
 def _layer(
     survey: Survey, entry: Entry, groups: Sequence[set[str]], own: Sequence[Timing]
 ) -> dict[str, Any]:
-    """`own` are the launches that count for it."""
+    """What the page's script knows of a layer. `own` are the launches that count for it."""
     definition, wired = copy.deepcopy(entry.definition), entry.wired
     tops = [shape_text(shape) for shape in entry.shapes] or ["?"] * len(definition.top)
     bottoms = [

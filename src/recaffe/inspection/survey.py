@@ -39,7 +39,10 @@ _MOST_NAMES = 8
 
 
 class Survey:
-    """By default the phase is TRAIN for a definition that has a loss, and otherwise TEST."""
+    """A net that is set up as far as its mistakes allow, to be described.
+
+    By default the phase is TRAIN for a definition that has a loss, and otherwise TEST.
+    """
 
     def __init__(
         self,
@@ -90,7 +93,7 @@ class Survey:
         return Trace(self._builder.random_key, {})
 
     def _set_up(self, layers: list[Message]) -> None:
-        """Leaves `self.definition` with the stand-ins that were needed."""
+        """Set up each layer that can be, and leave any stand-ins in `self.definition`."""
         copies = copy.deepcopy(layers)
         places = {id(layer): index for index, layer in enumerate(copies)}
         for layer in insert_splits(copies):
@@ -126,7 +129,10 @@ class Survey:
             )
 
     def _check_bottoms(self, entry: Entry) -> None:
-        """The builder would suggest only from the layers that it could set up."""
+        """Refuse a bottom that no earlier layer makes, and suggest the nearest name.
+
+        The builder would suggest only from the layers that it could set up.
+        """
         for name, source in zip(entry.definition.bottom, entry.sources, strict=True):
             if source is None:
                 tops = [top for each in self.entries[: entry.index] for top in each.definition.top]
@@ -137,7 +143,10 @@ class Survey:
                 )
 
     def _note_trained(self, stored: Sequence[StoredLayer]) -> None:
-        """Layers of one name take the file's in order."""
+        """Mark the layers that the weights file fills.
+
+        Layers of one name take the file's in order.
+        """
         left = Counter(layer.name for layer in stored if layer.blobs)
         for entry in self.entries:
             if entry.wired and entry.wired.weights:
@@ -145,7 +154,7 @@ class Survey:
                 left[entry.name] -= 1
 
     def _add(self, layer: Message, index: int) -> Message | None:
-        """Returns what stands in for the layer, if it is a source that fails."""
+        """Add a layer to the net. If it is a source that fails, return what stands in for it."""
         try:
             self._builder.add_all([layer])
         except RecaffeError as error:

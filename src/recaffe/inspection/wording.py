@@ -29,7 +29,7 @@ def _scaled(count: float, base: int, units: Sequence[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for whatever a terminal would obey, or nobody could see."""
+    """The text, with escapes for whatever a terminal would obey, or nobody could see."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -69,7 +69,7 @@ def borrowed(place: str, given: Any, backend: Backend) -> DeviceArray:
 
 
 def copy_of(view: View, backend: Backend) -> DeviceArray:
-    """Dense float32, in memory of its own."""
+    """A copy of the view, as dense float32 in memory of its own."""
     own = backend.empty(view.shape)
     backend.copy(view, own)
     return DeviceArray(backend, own)

@@ -13,7 +13,10 @@ Shapes = Mapping[str, Shape]
 
 
 def resize_inputs(layers: Sequence[Message], shapes: Shapes, origin: str) -> None:
-    """Edits the layers. A data layer that is given a shape becomes an Input."""
+    """Give a net's inputs these shapes, in place.
+
+    A data layer that is given one becomes an Input.
+    """
     sources = [layer for layer in layers if layer.top and not layer.bottom]
     names = list(dict.fromkeys(top for layer in sources for top in layer.top))
     shapes = {name or next(iter(names), ""): shape for name, shape in shapes.items()}

@@ -15,10 +15,11 @@ Result = TypeVar("Result")
 
 
 class LoadedModel:
-    """Takes over a net whose weights are loaded. Nothing changes them afterwards.
+    """Runs one net for many callers.
 
-    Contexts are made as callers overlap, up to one for each core; further callers wait. They
-    share the weights, their packed forms and the compiled plans, and own only activations.
+    It takes over a net whose weights are loaded, and nothing changes them afterwards. Contexts are
+    made as callers overlap, up to one for each core; further callers wait. They share the weights,
+    their packed forms and the compiled plans, and own only activations.
     """
 
     def __init__(self, net: Net, outputs: Sequence[str] | None = None) -> None:

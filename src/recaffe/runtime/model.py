@@ -157,7 +157,10 @@ class Model:
 
     @property
     def _preparation(self) -> Preparation:
-        """Found out when first needed, since a training definition's data may be gone."""
+        """How pictures are prepared.
+
+        It is found when first needed, since a training definition's data may be gone.
+        """
         with self._lock:
             self._known_preparation = self._known_preparation or self._prepare(self._usual)
             return self._known_preparation

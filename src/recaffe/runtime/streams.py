@@ -25,14 +25,17 @@ _IN_FLIGHT = 2
 
 
 class Batcher:
-    """For a model whose one input is like `usual`. Up to `batch` pictures share a group."""
+    """Gathers a stream's items into groups, of up to `batch` pictures or one other item.
+
+    The model's one input is like `usual`.
+    """
 
     def __init__(self, usual: Shape, preparation: Callable[[], Preparation], batch: int) -> None:
         self._usual, self._preparation, self._batch = usual, preparation, batch
         self._is_ready = functools.cache(lambda shape: preparation().takes_as_it_is(shape))
 
     def lasting(self, items: Iterable[Any]) -> Iterator[Group]:
-        """Groups that may wait, although the source fills the same array again."""
+        """Groups of copies, which may wait although the source fills the same array again."""
         return _neighbours(map_on_threads(self._prepare, map(_snapshot, items)), self._batch)
 
     def fleeting(self, items: Iterable[Any]) -> Iterator[Group]:
@@ -73,7 +76,7 @@ def in_flight(started: Iterable[Callable[[], Result]]) -> Iterator[Result]:
 
 
 def _failing_in_turn(started: Iterable[Callable[[], Result]]) -> Iterator[Callable[[], Result]]:
-    """An error waits its turn, so that the results before it are not lost."""
+    """The same items, with any error as a last item, so that earlier results are not lost."""
 
     def fail(error: Exception) -> Result:
         raise error

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class Display:
-    """Needs the losses of only those iterations that it will show."""
+    """Logs training's progress. It needs the losses of only those iterations that it will show."""
 
     def __init__(self, settings: Message) -> None:
         self._settings = settings

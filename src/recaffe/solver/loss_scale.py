@@ -52,7 +52,7 @@ class LossScale:
         return finite
 
     def report(self) -> None:
-        """Waits. Says if the scale has fallen, and stops a run in which no scale helps."""
+        """Log a fall of the scale, and stop a run in which no scale helps. Waits for the device."""
         scale = float(self._scale.peek(()))
         if scale <= _LEAST:
             raise DivergenceError(

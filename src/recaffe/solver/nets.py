@@ -70,7 +70,10 @@ def warn_of_coverage(net: Net, batches: int, setting: str) -> None:
 
 
 def warn_of_zero_weights(net: Net) -> None:
-    """To be called when training starts, since until then weights may yet be loaded."""
+    """Warn of weights and statistics that were left at zero.
+
+    Call it when training starts, since until then weights may yet be loaded.
+    """
     if message := on_empty_statistics(net.layers):
         logger.warning("%s: %s", net.origin, message)
     names = [

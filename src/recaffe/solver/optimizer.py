@@ -22,7 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 class Optimizer:
-    """Give it to `Runner.apply` or, if `fusable`, to `Runner.forward_backward`."""
+    """A net's weight update, and its history.
+
+    Give it to `Runner.apply` or, if `fusable`, to `Runner.forward_backward`.
+    """
 
     def __init__(self, net: Net, settings: Message) -> None:
         self._net, self._settings, self._rule = net, settings, RULES[settings.type]
@@ -45,7 +48,7 @@ class Optimizer:
 
     @property
     def history(self) -> list[tuple[Blob, SyncedMemory]]:
-        """In the order of Caffe's snapshots: every weight's first buffer, then every second."""
+        """The history's buffers in Caffe's order: every weight's first, then every second."""
         buffers = range(self._rule.history_count)
         return [(blob, memories[i]) for i in buffers for blob, memories in self._history.items()]
 

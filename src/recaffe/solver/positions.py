@@ -25,7 +25,10 @@ def position(net: Net) -> dict[str, Any]:
 
 
 def seek(net: Net, position: dict[str, Any], rank: int = 0) -> None:
-    """Positions are rank 0's. Other ranks have their own random numbers and their own sequences."""
+    """Put a net back at a `position`.
+
+    Positions are rank 0's. Other ranks have their own random numbers and their own sequences.
+    """
     seed, count = int(position["seed"]) + rank, int(position["forward_count"])
     net.seek(position | {"seed": seed, "forward_count": count})
     for name, memory in _states(net).items():

@@ -52,13 +52,16 @@ DECAY_POLICIES = ("fixed", "poly")
 
 
 def _warm_rate(settings: Message, iteration: int) -> float:
-    """Intel Caffe's, which rises in a straight line."""
+    """The rate during Intel Caffe's warm-up, which rises in a straight line."""
     rise = (settings.base_lr - settings.warmup_start_lr) / settings.warmup_iter
     return float(settings.warmup_start_lr + rise * iteration)
 
 
 def momentum_at(settings: Message, iteration: int, rate: float) -> float:
-    """SGD's. While Intel Caffe warms up, the history grows as the rate does."""
+    """SGD's momentum at an iteration.
+
+    While Intel Caffe warms up, the history grows as the rate does.
+    """
     momentum: float = settings.momentum
     if settings.momentum_policy == "poly":
         share = math.pow(min(iteration / settings.max_iter, 1), settings.momentum_power)

@@ -33,7 +33,7 @@ def handling(handlers: Mapping[str, int], request: Callable[[int], None]) -> Ite
 
 
 class Hold:
-    """Inside `holding()`, Python's signal handlers wait for `deliver` or for the block's end.
+    """Delays Python's signal handlers, inside `holding()`, until `deliver` or the block's end.
 
     Otherwise Ctrl-C could fall between an update and its count. A signal that comes again while it
     waits is delivered at once, so that an iteration that hangs can still be left.

@@ -67,7 +67,10 @@ def _make_folder(settings: Message, origin: str) -> str:
 
 
 def check_finite(net: Net, iteration: int) -> None:
-    """The last update may have ruined the weights, and no loss has shown it yet."""
+    """Refuse to save weights that hold NaN or infinity.
+
+    The last update may have ruined them, and no loss has shown it yet.
+    """
     for blob, _, _ in net.learnables:
         if not np.isfinite(blob.read()).all():
             raise DivergenceError(
@@ -96,7 +99,10 @@ def _paths(stem: str, hdf5: bool) -> tuple[str, str]:
 def _pair(
     stem: str, name: str, layers: Sequence[LayerToSave], state: SolverState, hdf5: bool
 ) -> Iterator[tuple[str, Chunks]]:
-    """The weights go first, so that a state never points to nothing."""
+    """The path and bytes of a snapshot's two files.
+
+    The weights go first, so that a state never points to nothing.
+    """
     (weights_path, state_path), kind = _paths(stem, hdf5), "HDF5" if hdf5 else "binary proto"
     logger.info("Snapshotting to %s file %s", kind, weights_path)
     chunks = encode_weights(weights_path, name, layers, hdf5)
@@ -181,7 +187,10 @@ def _find_weights(state: SolverState, state_path: Path) -> Path:
 
 
 def _belongs(weights: Path, state: SolverState) -> bool:
-    """A state without a checksum, such as Caffe's, is taken at its word."""
+    """Whether these are the state's weights.
+
+    A state without a checksum, such as Caffe's, is taken at its word.
+    """
     if _CHECKSUM not in state.extra:
         return True
     with reading(weights, "weights file"), open(weights, "rb") as file:

@@ -47,7 +47,10 @@ class Symptoms:
         }
 
     def look(self, iteration: int, is_measured: bool) -> None:
-        """`is_measured` says that the device has been waited for, so losses cost nothing."""
+        """Warn of any sign that has appeared.
+
+        `is_measured` says that the device has been waited for, so losses cost nothing.
+        """
         for wired in list(self._alike):
             self._look_at_labels(wired)
         if is_measured and self._losses:

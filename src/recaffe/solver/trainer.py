@@ -12,7 +12,10 @@ from recaffe.solver.scores import Score
 
 
 class Trainer:
-    """Data-parallel training overrides each point at which processes must meet."""
+    """Runs a solver's passes in one process.
+
+    Data-parallel training overrides each point at which processes must meet.
+    """
 
     def __init__(self, net: Net, optimizer: Optimizer, settings: Message) -> None:
         self.net, self.optimizer, self.settings = net, optimizer, settings

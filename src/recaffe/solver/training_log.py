@@ -33,7 +33,10 @@ class TrainingLog:
 
 
 def read_log(path: PathLike) -> TrainingLog:
-    """An output's later elements are `NAME[1]`..., and those of later test nets `NAME#1`..."""
+    """Parse a training log, ours or Caffe's, into rows.
+
+    An output's later elements are `NAME[1]`..., and those of later test nets `NAME#1`...
+    """
     lines = _LINE.findall(read_text(path, "log"))
     log, clock = TrainingLog(), _Clock(any(stamp.startswith("0229") for stamp, _ in lines))
     iteration, test_net = -1, ""

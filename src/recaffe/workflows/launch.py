@@ -119,7 +119,7 @@ def _take_place(rank: int, size: int) -> None:
 
 @contextlib.contextmanager
 def _ending_on_failure(rank: int, end_job: Callable[[], object]) -> Iterator[None]:
-    """The other ranks are waiting for this one, and would go on waiting."""
+    """End the whole job if the block fails, since the other ranks would wait for this one."""
     try:
         yield
     except BaseException as error:

@@ -43,7 +43,10 @@ def _warn_once(reason: str) -> None:
 
 
 def _obstacle(index: int) -> str | None:
-    """A driver goes on serving cards for which CUDA's compiler no longer writes code."""
+    """Why CUDA cannot serve this card, if it cannot.
+
+    A driver goes on serving cards for which CUDA's compiler no longer writes code.
+    """
     from cupy.cuda import nvrtc, runtime
 
     facts = runtime.getDeviceProperties(index)

@@ -32,7 +32,7 @@ _RANKS = range(5)
 
 
 def library_order(op: ops.Op, rank: int) -> Order:
-    """That in which the library writes."""
+    """The order of axes in which the library writes this op's result."""
     is_image = isinstance(op, own_ops.Pointwise | own_ops.LibraryConvolution)
     return channels_last(rank) if is_image else plain_order(rank)
 
@@ -50,11 +50,14 @@ class Libraries:
         return False
 
     def first_way(self, step: Step) -> Sequence[Launch]:
-        """Asks the library only when it is called, which spares those who do not tune."""
+        """The launches of the first of `ways`.
+
+        The library is asked only when this is called, which spares those who do not tune.
+        """
         return self.ways(step)[0](step)
 
     def ways(self, step: Step) -> list[Way]:
-        """One call if the library can do it all, or else a call and then a map."""
+        """The ways to compute a step: one library call, or else a call and then a map."""
         if not self.supports(replace(step, scratch=[])):
             return [self._in_two]
         return [*self._ranked(), *[self._in_two] * isinstance(step.op, ops.Fused)]
@@ -143,7 +146,10 @@ class Libraries:
 
 
 def matrices(view: View, groups: int) -> View:
-    """As (batch, rows, columns). Given `groups`, the view is an image, with a row a position."""
+    """The view as (batch, rows, columns).
+
+    Given `groups`, it is an image, with a row for each position.
+    """
     if not groups:
         return (
             view

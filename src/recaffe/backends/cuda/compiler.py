@@ -193,7 +193,7 @@ class CudaCompiler(PipelineCompiler[Work]):
         return [*render.lower(step, target)]
 
     def _ways(self, step: Step, target: Target) -> list[Way]:
-        """The likeliest to be fastest comes first."""
+        """The ways to compute a product or convolution, the likeliest to be fastest first."""
 
         def way(chosen: tiling.Tiling, step: Step) -> Sequence[Launch]:
             capability = self._runtime.capability

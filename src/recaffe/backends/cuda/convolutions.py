@@ -37,7 +37,10 @@ def implicit(
 
 
 class Writer:
-    """Writes methods out. Operands are cast to `dtype`, and `choose` picks for inner problems."""
+    """Rewrites a convolution as the ops of one method.
+
+    Operands are cast to `dtype`, and `choose` picks the method of any inner convolution.
+    """
 
     def __init__(
         self, target: Target, dtype: str, choose: Callable[[ConvolutionProblem], Method]
@@ -45,7 +48,10 @@ class Writer:
         self._target, self._dtype, self._choose = target, dtype, choose
 
     def write(self, problem: ConvolutionProblem, method: Method, a: Tensor, b: Tensor) -> Tensor:
-        """A weight gradient is float32, and the others are of the operands' type."""
+        """The convolution's result by this method.
+
+        A weight gradient is float32, and the others are of the operands' type.
+        """
         match method.name:
             case "implicit":
                 return implicit(problem, a.astype(self._dtype), b, self._dtype)
@@ -132,7 +138,7 @@ class Writer:
         return x.graph.apply(own_ops.Unfold(window, groups), [x], shape, self._dtype)
 
     def _sum_of_outer(self, a: Tensor, b: Tensor, split: bool, is_exact: bool = False) -> Tensor:
-        """(B, K, M) and (B, K, N) give (B, M, N)."""
+        """A weight gradient's products: (B, K, M) and (B, K, N) give (B, M, N)."""
         (batch, terms, rows), columns = a.shape, b.shape[2]
         blocks = batch * ceil_div(rows, 128) * ceil_div(columns, 128)
         most = min(4 * self._target.units // blocks, terms // _LEAST_TERMS_OF_A_PART) * split

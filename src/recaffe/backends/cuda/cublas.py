@@ -73,7 +73,7 @@ class _Algorithm(ctypes.Structure):
 
 
 class FusedMatmul(NamedTuple):
-    """output = relu(a b + residual + bias), of which the last three are optional.
+    """A task for cuBLAS: output = relu(a b + residual + bias). The last three are optional.
 
     The matrices are (batch, rows, columns). `output` and `residual` have contiguous rows, and the
     others contiguous rows or columns.

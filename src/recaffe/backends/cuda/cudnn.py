@@ -36,7 +36,10 @@ _MOST_WORKSPACE = 1 << 30
 
 
 class FusedConvolution(NamedTuple):
-    """output = relu(op(first, second) + residual + bias), of which the last three are optional."""
+    """A task for cuDNN: output = relu(op(first, second) + residual + bias).
+
+    The last three are optional.
+    """
 
     op: AnyConvolution
     first: View
@@ -48,7 +51,7 @@ class FusedConvolution(NamedTuple):
 
     @property
     def views(self) -> dict[int, View]:
-        """By their numbers in the operation graph."""
+        """The operands, by their numbers in the operation graph."""
         return {number: view for number, view in enumerate(self) if isinstance(view, View)}
 
 

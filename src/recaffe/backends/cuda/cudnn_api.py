@@ -129,7 +129,10 @@ def version() -> int:
 
 
 class Descriptor:
-    """Given `attributes`, it is finalized. They are named without their kind, in lower case."""
+    """One of cuDNN's backend descriptors.
+
+    Given `attributes`, it is finalized. They are named without their kind, in lower case.
+    """
 
     pointer = 0
 

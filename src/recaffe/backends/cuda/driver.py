@@ -27,11 +27,11 @@ SIGNATURES = {
 
 
 class NoDriver(DeviceError):
-    """This is probably no NVIDIA machine at all."""
+    """NVIDIA's driver is not installed, so the machine probably has none of its cards."""
 
 
 def device_count() -> int:
-    """At least one, or else the error says why not."""
+    """How many GPUs the driver offers. If there is none, the error says why."""
     try:
         library = Library(_FILE, "cu", FIRST_SIGNATURES)
     except OSError:

@@ -10,7 +10,10 @@ from recaffe.graph.views import View
 
 
 class LibraryEpilogue(NamedTuple):
-    """relu(result + residual + bias). The bias is a vector along axis 1."""
+    """What a library can apply itself: relu(result + residual + bias).
+
+    The bias is a vector along axis 1.
+    """
 
     residual: View | None = None
     bias: View | None = None

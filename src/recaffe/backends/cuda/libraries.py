@@ -51,7 +51,7 @@ class Library:
 
 
 def cuda_major() -> int:
-    """That of the CUDA whose libraries are installed."""
+    """The major version of the CUDA whose libraries are installed."""
     if importlib.util.find_spec("cupy") is None:
         raise DeviceError(f"CUDA needs CuPy, cuDNN and cuBLAS; {INSTALL}")
     find("nvrtc")

@@ -28,7 +28,10 @@ class Borrowed(NamedTuple):
     owner: Any
 
     def view(self) -> View:
-        """Its memory starts where ours would, so that a misaligned array shows in the offset."""
+        """The array as a view for our kernels.
+
+        Its memory starts where ours would, so that a misaligned array shows in the offset.
+        """
         if self.dtype not in ITEM_SIZES:
             raise UsageError(f"the array is {self.dtype}; convert it to float32, float16 or uint8")
         if min(self.byte_strides, default=0) < 0:

@@ -46,7 +46,10 @@ class Engines(NamedTuple):
 
 
 def methods(problem: ConvolutionProblem, engines: Engines) -> list[Method]:
-    """All that apply, the likeliest to be fastest first. "product" can compute anything."""
+    """The methods that can compute a convolution, the likeliest to be fastest first.
+
+    "product" can compute anything.
+    """
     if problem.dtype == "float32" and engines.own_tensor_cores and problem.groups > 1:
         # cuDNN's grouped kernels for TF32 are slower than our exact methods.
         engines = engines._replace(library_tensor_cores=False)

@@ -15,14 +15,14 @@ def dense_window(kernel: Shape, stride: Shape) -> Window:
 
 @dataclass(frozen=True)
 class LibraryConvolution(Op):
-    """`core` through cuDNN, on operands that are dense and channels-last."""
+    """A convolution through cuDNN, on operands that are dense and channels-last."""
 
     core: AnyConvolution
 
 
 @dataclass(frozen=True)
 class Depthwise(Op):
-    """`core`, with one channel a group."""
+    """A convolution with one channel a group, by the depthwise kernels."""
 
     core: AnyConvolution
 
@@ -48,15 +48,18 @@ class Fold(Op):
 
 @dataclass(frozen=True)
 class Pointwise(Op):
-    """(N, groups * K, *size) and matrices (groups, K, M) give (N, groups * M, *size)."""
+    """A 1x1 convolution as matrix products.
+
+    (N, groups * K, *size) and matrices (groups, K, M) give (N, groups * M, *size).
+    """
 
 
 @dataclass(frozen=True)
 class Implicit(Op):
-    """Pointwise of Unfold, by our kernel on the tensor cores, with nothing stored in between.
+    """An implicit GEMM on the tensor cores: Pointwise of Unfold, with nothing stored between.
 
-    A third input, if there is one, scales each channel of the result. Integer sums need that
-    before they are stored. A negative dilation walks the window backwards.
+    A third input, if there is one, scales each channel of the result. Integer sums need that before
+    they are stored. A negative dilation walks the window backwards.
     """
 
     window: Window
@@ -64,7 +67,7 @@ class Implicit(Op):
 
 @dataclass(frozen=True)
 class Products(Op):
-    """(B, M, K) and (B, K, N) give (B, M, N)."""
+    """A batch of matrix products: (B, M, K) and (B, K, N) give (B, M, N)."""
 
     # Whether float32 operands must keep all their bits even in tf32, as Winograd's points must.
     is_exact: bool = False
@@ -72,7 +75,7 @@ class Products(Op):
 
 @dataclass(frozen=True)
 class ToTiles(Op):
-    """(N, C, *size) to (points, groups, N * tiles, C / groups).
+    """Winograd's input transform: (N, C, *size) to (points, groups, N * tiles, C / groups).
 
     On each axis there are `counts` tiles, `steps` apart from `-pad` on, each multiplied by that
     axis's matrix. Outside the input is zero.
@@ -86,6 +89,9 @@ class ToTiles(Op):
 
 @dataclass(frozen=True)
 class FromTiles(Op):
-    """The other way, for tiles that lie edge to edge. What overhangs the output is dropped."""
+    """Winograd's output transform, for tiles that lie edge to edge.
+
+    What overhangs the output is dropped.
+    """
 
     matrices: tuple[Matrix, ...]

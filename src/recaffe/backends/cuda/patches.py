@@ -47,7 +47,10 @@ EACH(r, {width // run}) {{
 
 
 def fold_launch(target: Target, op: Fold, source: View, epilogue: Epilogue) -> Launch:
-    """Each thread gathers its own sum, so the order of additions is fixed."""
+    """The kernel of Fold, Caffe's col2im.
+
+    Each thread gathers its own sum, so the order of additions is fixed.
+    """
     output, window = epilogue.outputs[0], op.window
     channels, columns = output.shape[1] // op.groups, source.shape[1] // op.groups
     kernel = Kernel(target, "fold", [source, *epilogue.operands, *epilogue.outputs])

@@ -56,7 +56,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Make this the thread's device, and no other thread's. All that follows needs it."""
+        """Make this the thread's device, and lock out other threads. The other methods need it."""
         with self._lock, cuda.Device(self.index):
             yield
 

@@ -81,14 +81,17 @@ class Selection:
         return result.astype(output.dtype)
 
     def _cast(self, value: Tensor, dtype: str) -> Tensor:
-        """Under the transposes, so that a matrix and its transpose share one copy."""
+        """Cast a matrix beneath its transposes, so that it and its transpose share one copy."""
         node = self._permutes.get(value)
         if node is None or value.dtype == dtype:
             return value.astype(dtype)
         return value.graph.apply(node.op, [self._cast(node.inputs[0], dtype)], value.shape, dtype)
 
     def _with_narrow_bias(self, node: Node) -> Tensor | None:
-        """The libraries want a bias of the result's type. Cast here, it is prepared only once."""
+        """The addition of a bias, with the bias cast to the result's type as the libraries want.
+
+        Cast here, it is prepared only once.
+        """
         assert isinstance(node.op, ops.Map)
         if len(node.inputs) != 2 or node.op.expression.instructions[-1].name != "add":
             return None

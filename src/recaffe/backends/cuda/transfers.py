@@ -40,7 +40,7 @@ class _Lane:
 
 
 class Transfers:
-    """Each copy takes effect in the order of `stream`."""
+    """Copies between the host and one GPU. Each takes effect in the order of `stream`."""
 
     def __init__(self, stream: Any) -> None:
         self._stream, self._side = stream, cuda.Stream(non_blocking=True)

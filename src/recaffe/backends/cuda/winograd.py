@@ -40,20 +40,20 @@ def tile_sizes(window: Window, size: Shape) -> list[Shape]:
 def image_tiles(
     x: Tensor, kernel: Shape, pad: Shape, size: Shape, tile: Shape, groups: int
 ) -> Tensor:
-    """B x, for an output of `size`, as (points * groups, tiles, channels)."""
+    """The input's transform B x, for an output of `size`: (points * groups, tiles, channels)."""
     each = tuple([axis.input for axis in map(matrices, tile, kernel)])
     return _to_tiles(x, ToTiles(each, tuple(map(ceil_div, size, tile)), tile, pad), groups)
 
 
 def gradient_tiles(g: Tensor, kernel: Shape, tile: Shape, groups: int) -> Tensor:
-    """A dy, in the same form."""
+    """The gradient's transform A dy, in the form of `image_tiles`."""
     each = tuple([transposed(axis.output) for axis in map(matrices, tile, kernel)])
     counts = tuple(map(ceil_div, g.shape[2:], tile))
     return _to_tiles(g, ToTiles(each, counts, tile, (0,) * len(tile)), groups)
 
 
 def filter_tiles(weights: Tensor, tile: Shape, groups: int, backward: bool) -> Tensor:
-    """G w, as (points * groups, channels that are read, channels that are written)."""
+    """The filters' transform G w: (points * groups, channels read, channels written)."""
     rank, each = len(tile), [axis.weights for axis in map(matrices, tile, weights.shape[2:])]
     if backward:
         each = [tuple([row[::-1] for row in matrix]) for matrix in each]

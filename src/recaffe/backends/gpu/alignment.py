@@ -11,7 +11,10 @@ from recaffe.graph.views import View
 
 
 class Realigned(Program):
-    """Such inputs are rare: the part of an earlier program's output that a Slice names, say."""
+    """A program that first copies any misaligned input.
+
+    Such inputs are rare: the part of an earlier program's output that a Slice names, say.
+    """
 
     def __init__(
         self,

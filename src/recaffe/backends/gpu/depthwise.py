@@ -123,7 +123,10 @@ def _line_macros(
 
 
 def _walk(kernel: Kernel, view: View, name: str, width: int) -> Walk:
-    """The spatial counters are `name` with an axis's number, or alone for the last axis."""
+    """A Walk over an image or a filter.
+
+    The spatial counters are `name` with an axis's number, or alone for the last axis.
+    """
     last = len(view.shape) - 1
     counters = {f"{name}{axis - 2}": [axis] for axis in range(2, last)} | {name: [last]}
     counters |= {"channel": [0]} if name == "tap" else {"image": [0], "channel": [1]}

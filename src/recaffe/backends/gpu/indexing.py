@@ -45,10 +45,11 @@ def random_launch(target: Target, op: ops.Random, key: View, epilogue: Epilogue)
 def scatter_launches(
     target: Target, op: ops.ScatterAdd, inputs: Sequence[View], table: View
 ) -> list[Launch]:
-    """Every element of `table` has one owner, which meets its terms in order.
+    """The launches of a ScatterAdd, which use no atomics.
 
-    A line is a place on the axes that values and table share. Its terms go nowhere else, and its
-    threads each scan them all, adding those whose destination they own.
+    Every element of `table` has one owner, which meets its terms in order. A line is a place on the
+    axes that values and table share. Its terms go nowhere else, and its threads each scan them all,
+    adding those whose destination they own.
     """
     values, *indices = inputs
     launches = [map_launch(target, _ZERO, [], [table])]

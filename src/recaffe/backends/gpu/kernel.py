@@ -23,7 +23,7 @@ Argument = View | np.generic
 
 
 class Alarm(NamedTuple):
-    """A kernel that stores a number too large for float16 lowers `word`, an int32, to `number`."""
+    """Where a kernel reports an overflow of float16: it lowers `word`, an int32, to `number`."""
 
     word: View
     number: int
@@ -127,9 +127,10 @@ class Kernel:
         macros: Mapping[str, object] | None = None,
         residents: int = 0,
     ) -> Launch:
-        """`macros`, like those of `body`, hold for this kernel alone. A key may be `F(x)`.
+        """Finish the kernel with this body, and return its launch.
 
-        On CUDA, `residents` limits its registers so that that many groups share a multiprocessor.
+        `macros`, like those of `body`, hold for this kernel alone. A key may be `F(x)`. On CUDA,
+        `residents` limits its registers so that that many groups share a multiprocessor.
         """
         bounds = f"GROUP_SIZE, {residents}" if residents else "GROUP_SIZE"
         group_size = group_size or self.target.group_size

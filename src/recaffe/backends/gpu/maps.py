@@ -43,7 +43,7 @@ def _long_axes(view: View) -> Order:
 
 
 def _tile_axes(output: View, source: View) -> tuple[Order, Order]:
-    """The innermost axes of each, with none in common."""
+    """The axes that a transposing tile spans: the innermost of each view, with none in common."""
     theirs = _long_axes(source)
     across: Order = ()
     for axis in reversed(_long_axes(output)):

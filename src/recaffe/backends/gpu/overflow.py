@@ -17,7 +17,10 @@ _QUIET = np.array(2**31 - 1, np.int32)
 
 
 class Overflow:
-    """One net's alarm. Layers are numbered as they are compiled, so the lowest is the cause."""
+    """Finds the first layer of a net to overflow FP16.
+
+    Layers are numbered as they are compiled, so the lowest number in the alarm is the cause.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -26,17 +29,20 @@ class Overflow:
         backend.upload(self._word, _QUIET)
 
     def alarm(self, origins: Sequence[Origin]) -> Alarm | None:
-        """None for backward, whose overflows tell the solver to lower its loss scale."""
+        """The alarm for a step's kernels to raise.
+
+        None for backward, whose overflows tell the solver to lower its loss scale.
+        """
         if not origins or any(origin.stage != "forward" for origin in origins):
             return None
         return Alarm(self._word, self._numbers.setdefault(origins[0].layer, len(self._numbers)))
 
     def check(self) -> None:
-        """Waits, and raises an error if the alarm has gone off since the last call."""
+        """Raise an error if the alarm has gone off since the last call. Waits for the device."""
         self.start_check()()
 
     def start_check(self) -> Callable[[], None]:
-        """Returns the function that ends `check`, which waits for no later work."""
+        """Start `check`, and return the function that ends it, which waits for no later work."""
         number = np.empty_like(_QUIET)
         return functools.partial(
             self._judge, self._backend.start_download(self._word, number), number

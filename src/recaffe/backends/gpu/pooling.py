@@ -19,7 +19,7 @@ _LARGEST_UNROLLED = 3
 def pool_launch(
     target: Target, op: Pooling, inputs: Sequence[View], epilogue: Epilogue, taps: Sequence[View]
 ) -> Launch:
-    """`taps` is MaxPool's second output, if it has one."""
+    """The kernel of a pooling or its gradient. `taps` is MaxPool's second output, if it has one."""
     output, window = epilogue.outputs[0], op.window
     shape, rank = output.shape, len(window.kernel)
     is_gradient = isinstance(op, ops.MaxPoolGradient | ops.SumPoolGradient)

@@ -85,7 +85,7 @@ class _Reduction:
         return max(min(wanted, each // _LEAST_TERMS), min(ceil_div(each, 2048), 1024))
 
     def launch(self, outputs: Sequence[View]) -> Launch:
-        """The first axis of `outputs` has an entry for each split."""
+        """The reduction's kernel. The first axis of `outputs` has an entry for each split."""
         op, width, lanes = self._op, self._width, self._result_width
         splits, size = outputs[0].shape[0], self._target.group_size
         kernel = Kernel(

@@ -26,7 +26,7 @@ def takes_epilogue(node: Node) -> bool:
 
 
 def lower(step: Step, target: Target) -> list[Launch]:
-    """May add scratch to the step."""
+    """The launches of a step that needs no library. It may add scratch to the step."""
     op, inputs, epilogue = unfuse(step)
     match op:
         case ops.Map():

@@ -75,7 +75,10 @@ def copy(target: Bytes, source: Bytes, onward: Onward | None = None) -> int:
 
 
 def _send_task(k: Builder) -> None:
-    """A launch of one task runs on the caller's thread, which has the device's context."""
+    """The task that sends one chunk to the device.
+
+    A launch of one task runs on the caller's thread, which has the device's context.
+    """
     k.parameters(2)
     send, *arguments, status = map(k.argument, ("send", "to", "from", "size", "stream", "status"))
     result = k.emit("i32", f"call i32 {k.pointer(send).text}({', '.join(map(str, arguments))})")

@@ -15,9 +15,10 @@ def template(name: str, package: str = __package__) -> str:
 
 
 def epilogue_macros(walk: Walk, epilogue: Epilogue) -> dict[str, object]:
-    """PRELOAD fills `float held[HELD][WIDTH]`, and EPILOGUE stores what becomes of WIDTH values.
+    """The macros through which a template applies its epilogue.
 
-    A store may lie over an operand, so no compiler moves a load above one. Preloading for several
+    PRELOAD fills `float held[HELD][WIDTH]`, and EPILOGUE stores what becomes of WIDTH values. A
+    store may lie over an operand, so no compiler moves a load above one. Preloading for several
     places before finishing any lets the loads overlap.
     """
     shape = epilogue.outputs[0].shape
@@ -51,7 +52,7 @@ def seen_through(epilogue: Epilogue, change: Callable[[View], View]) -> Epilogue
 
 
 def grouped(view: View, axis: int, groups: int) -> View:
-    """With `axis` split in two: the group, and the place within it."""
+    """The view with `axis` split in two: the group, and the place within it."""
     size, stride = view.shape[axis] // groups, view.strides[axis]
     return view._replace(
         shape=(*view.shape[:axis], groups, size, *view.shape[axis + 1 :]),

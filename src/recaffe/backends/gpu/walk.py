@@ -77,10 +77,11 @@ def widest(views: Sequence[View], shape: Shape, axes: Sequence[int]) -> int:
 
 
 class Walk:
-    """Each of `counters` is a C variable that counts through its axes, the last of them fastest.
+    """Writes the C that addresses, loads and stores views as a kernel goes over a shape.
 
-    A thread has `width` lanes: consecutive values of the last counter, from a multiple of
-    `width`, which must divide that counter's range. In lane-wise code, the lane is `l`.
+    Each of `counters` is a C variable that counts through its axes, the last of them fastest. A
+    thread has `width` lanes: consecutive values of the last counter, from a multiple of `width`,
+    which must divide that counter's range. In lane-wise code, the lane is `l`.
     """
 
     def __init__(
@@ -106,7 +107,7 @@ class Walk:
         return self.offset(replaced((0,) * len(self.shape), axis, 1))
 
     def load(self, view: View, name: str) -> str:
-        """Declares the array `name`, with a float for each lane."""
+        """C that loads a view into the array `name`, with a float for each lane."""
         return f"float {name}[{self.width}]; {self._move('load', view, name)}"
 
     def store(self, view: View, name: str) -> str:
@@ -117,7 +118,10 @@ class Walk:
         return f"EACH(l, {self.width}) {{ {statements} }}"
 
     def evaluate(self, expression: Expression, operands: Sequence[View | str]) -> str:
-        """Declares y0, y1 ... for the results. An operand is a view, or C for its lane `l`."""
+        """C that computes an expression into y0, y1 ...
+
+        An operand is a view, or C for its lane `l`.
+        """
         expression, constants = expression.lift_constants()
         lines = [self.load(x, f"x{n}") for n, x in enumerate(operands) if isinstance(x, View)]
         lines += [f"float y{n}[{self.width}];" for n in range(len(expression.results))]

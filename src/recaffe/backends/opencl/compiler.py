@@ -127,7 +127,10 @@ class KernelWriter(PipelineCompiler[Lowered]):
 
 
 class OpenClCompiler(KernelWriter):
-    """Builds a program's kernels at once, since only then is it known how large a group may be."""
+    """Compiles programs and builds their kernels at once.
+
+    Only then is it known how large a group may be.
+    """
 
     _linked: list[OpenClExecutable]
 

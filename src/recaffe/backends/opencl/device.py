@@ -35,7 +35,10 @@ _INT8 = {None: "no", "dot": "dot products", "byte tensor": "tensor cores"}
 
 
 class OpenClDevice(Backend):
-    """`hardware` may claim less than the device has."""
+    """An OpenCL device, with its queue and its memory.
+
+    `hardware` may claim less than the device has.
+    """
 
     asynchronous = True
 
@@ -179,7 +182,10 @@ class OpenClDevice(Backend):
             )
 
     def _drain(self, *_in_use: object) -> None:
-        """Drivers crash when they are unloaded, or memory is freed, with kernels under way."""
+        """Wait for the queue.
+
+        Drivers crash when they are unloaded, or memory is freed, with kernels under way.
+        """
         if os.getpid() == self._process:
             with contextlib.suppress(cl.Error):
                 self.queue.finish()

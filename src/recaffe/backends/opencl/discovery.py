@@ -30,7 +30,7 @@ _LIBRARY_FOLDERS = (
 
 @functools.cache
 def devices() -> list[cl.Device]:
-    """GPUs come first, so `opencl:0` is one if the machine has any."""
+    """Every OpenCL device. GPUs come first, so `opencl:0` is one if the machine has any."""
     found: list[cl.Device] = []
     for platform in _platforms():
         with contextlib.suppress(cl.Error):

@@ -38,7 +38,7 @@ flush = _function("clFlush", c_void_p)
 
 
 class DriverError(Exception):
-    """As PyOpenCL's errors, it has the driver's `code`."""
+    """A direct call of the driver failed. Like PyOpenCL's errors, it has the driver's `code`."""
 
     def __init__(self, routine: str, code: int) -> None:
         name = cl.status_code.to_string(code, "status %d")  # type: ignore[operator]
@@ -72,7 +72,7 @@ class KernelObject:
         self._set(number, value.tobytes())
 
     def set_pointer(self, number: int, buffer: cl.Buffer, distance: int) -> None:
-        """A pointer is two arguments: a buffer, and the bytes from its start."""
+        """Set a pointer, which is two arguments: a buffer, and the bytes from its start."""
         self._set(number, bytes(c_void_p(buffer.int_ptr)))
         self._set(number + 1, bytes(ctypes.c_uint64(distance)))
 

@@ -24,7 +24,7 @@ _serials = itertools.count()
 
 
 class DeviceMemory:
-    """`nbytes` of a buffer, from `start`."""
+    """An allocation: `nbytes` of a buffer, from `start`."""
 
     __slots__ = ("__weakref__", "buffer", "nbytes", "serial", "start")
 

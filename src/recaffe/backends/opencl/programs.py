@@ -20,7 +20,7 @@ _LOG_LINES = 20
 
 
 class GroupTooLarge(DeviceError):
-    """A kernel came out needing so many registers that the device cannot run a whole group."""
+    """A kernel needs so many registers that the device cannot run a whole group of it."""
 
     def __init__(self, device: str, launch: Launch, largest: int) -> None:
         super().__init__(
@@ -31,9 +31,10 @@ class GroupTooLarge(DeviceError):
 
 
 class Programs:
-    """Kernels are built when the first is needed, together with all that were announced.
+    """Builds a device's kernels, and caches them on the disk.
 
-    The cache has an entry for each program's binary, and one for each kernel that names it.
+    Kernels are built when the first is needed, together with all that were announced. The cache has
+    an entry for each program's binary, and one for each kernel that names it.
     """
 
     def __init__(self, name: str, context: cl.Context, identity: str, prologue: str) -> None:
@@ -50,7 +51,7 @@ class Programs:
             self._announced.update({x.name: x for x in launches if x.name not in self._built})
 
     def kernel(self, launch: Launch) -> KernelObject:
-        """A new object, with arguments of its own."""
+        """A new kernel object for a launch, with arguments of its own."""
         with self._lock:
             if launch.name not in self._built:
                 wanted, self._announced = self._announced | {launch.name: launch}, {}

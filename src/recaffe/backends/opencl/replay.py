@@ -77,7 +77,10 @@ class Replay:
 def _enqueue_all(
     k: Builder, queue: Value, table: Value, size: Value, enqueue: Value, flush: Value, status: Value
 ) -> None:
-    """Stops at the first failure, whose code it leaves in `status`."""
+    """The native loop that enqueues a table of commands.
+
+    It stops at the first failure, whose code it leaves in `status`.
+    """
 
     def call(function: Value, *arguments: Value) -> None:
         with k.when(k.load("i32", status).equals(0)):

@@ -34,7 +34,10 @@ _NO_WINDOW = Window((), (), (), ())
 
 @dataclass(frozen=True)
 class Planned(ops.Op):
-    """`core`, by the depthwise kernels if there is no plan. Winograd takes transformed weights."""
+    """A convolution or product with its chosen plan.
+
+    With no plan it uses the depthwise kernels. Winograd takes transformed weights.
+    """
 
     core: AnyConvolution | ops.MatrixProduct
     plan: Plan | None
@@ -44,7 +47,10 @@ class Planned(ops.Op):
 
 @dataclass(frozen=True)
 class WinogradWeights(ops.Op):
-    """(O, C, *kernel), perhaps turned round, gives (O, C, patch, patch), lying in `order`."""
+    """Winograd's transform of filters.
+
+    (O, C, *kernel), perhaps flipped, gives (O, C, patch, patch), lying in `order`.
+    """
 
     patch: int
     flipped: bool
@@ -52,7 +58,10 @@ class WinogradWeights(ops.Op):
 
 
 def suits_int8(node: Node) -> bool:
-    """Few channels, as in a first or a depthwise layer, cannot fill a word, and stay floats."""
+    """Whether a convolution or product should multiply bytes.
+
+    Few channels, as in a first or a depthwise layer, cannot fill a word.
+    """
     x, weights = node.inputs
     if isinstance(node.op, AnyConvolution):
         channels, taps = x.shape[1] // node.op.groups, math.prod(weights.shape[2:])

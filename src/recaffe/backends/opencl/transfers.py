@@ -31,12 +31,15 @@ def _is_done(event: cl.Event) -> bool:
 
 
 def _map(queue: cl.CommandQueue, buffer: cl.Buffer, use: Any, start: int, size: int) -> Any:
-    """Bytes whose `base` unmaps them. PyOpenCL's annotation leaves out the event that follows."""
+    """Map part of a buffer, as bytes whose `base` unmaps them.
+
+    PyOpenCL's annotation leaves out the event that follows them in its result.
+    """
     return cl.enqueue_map_buffer(queue, buffer, use, start, (size,), np.dtype(np.uint8))[0]
 
 
 class Transfers:
-    """For a device that shares the host's memory, whose buffers are simply mapped."""
+    """Copies for a device that shares the host's memory, whose buffers are simply mapped."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue, self._lock = queue, threading.Lock()
@@ -62,7 +65,10 @@ class Transfers:
             staging.copy(target, mapped)
 
     def start_read(self, buffer: cl.Buffer, start: int, target: Bytes) -> Callable[[], None]:
-        """Returns the function that waits for it. Later kernels may write the buffer meanwhile."""
+        """Start a copy to the host, and return what waits for it.
+
+        Later kernels may write the buffer meanwhile.
+        """
         event = cl.enqueue_copy(self._queue, target, buffer, src_offset=start, is_blocking=False)
         self._queue.flush()
         return event.wait
@@ -89,7 +95,7 @@ class _Lane:
 
 
 class StagedTransfers(Transfers):
-    """For a device with memory of its own.
+    """Copies through pinned memory, for a device with memory of its own.
 
     Each chunk of a large array crosses the bus while the next is copied to pinned memory. It goes
     on a second queue to a landing that no kernel uses, so earlier kernels may still be running.

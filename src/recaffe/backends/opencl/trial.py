@@ -19,7 +19,10 @@ from recaffe.graph.views import View
 
 
 class Race:
-    """Nothing is allocated or compiled before the first call of `measure`."""
+    """Times a convolution's plans for the tuner.
+
+    Nothing is allocated or compiled before the first call of `measure`.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,7 @@ class Race:
             return FAILED
 
     def _spoil_scratch(self) -> None:
-        """A kernel that skips an element must not be saved by its rival's result."""
+        """Fill the arena with NaN, so that a rival's result cannot hide a skipped element."""
         for part in self._compiler.arena.parts:
             self._backend.spoil(part)
 
@@ -48,7 +51,7 @@ class Race:
 
     @functools.cached_property
     def _programs(self) -> dict[Plan, Program]:
-        """All at once, so that their kernels are built together."""
+        """A program for each plan, compiled at once so that their kernels are built together."""
         return {plan: self._compile(plan) for plan in self._plans}
 
     @functools.cached_property

@@ -27,7 +27,7 @@ class Box(NamedTuple):
 
 
 def work(launch: Launch, step_flops: int) -> int:
-    """No less than the launch does."""
+    """An upper bound on a launch's work, in FLOPs."""
     moved = sum(min(x.size, x.span) * x.item_size for x in launch.arguments if isinstance(x, View))
     return moved * _FLOPS_A_BYTE + (0 if launch.label in _AUXILIARIES else step_flops)
 

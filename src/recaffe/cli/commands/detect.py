@@ -132,7 +132,7 @@ def _progress(total: int | None) -> Iterator[Callable[[], None]]:
 
 
 def _check_targets(flags: argparse.Namespace) -> None:
-    """Results must not replace what is read, or each other."""
+    """Refuse results that would replace what is read, or each other."""
     given = flags.input, flags.model, flags.weights, flags.names, flags.font
     used = [Path(path).resolve() for path in given if path]
     for target in filter(None, (flags.output, flags.json)):

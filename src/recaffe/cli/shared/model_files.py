@@ -14,7 +14,10 @@ from recaffe.inspection.survey import Survey
 
 
 def add_flags(parser: Parser, *, trained: bool) -> None:
-    """A `trained` net needs its weights, and is always in the TEST phase."""
+    """Declare the flags that name a model.
+
+    A `trained` net needs its weights, and is always in the TEST phase.
+    """
     add_model_and_weights(parser)
     add_shape_flag(parser)
     if not trained:

@@ -50,7 +50,7 @@ def pooling(draft: Draft, step: Step) -> Value:
 
 
 def _images(draft: Draft, x: Value, method: str, window: Window, shape: Shape) -> Value:
-    """Rounds up, and then drops the rows and columns that `shape` lacks."""
+    """Pool images with BVLC's layer, which rounds up, and drop the places that `shape` lacks."""
     reach = (np.array(shape[2:]) - 1) * window.stride + window.kernel - x.shape[2:]
     if window.kernel == (1, 1) and (reach <= 0).all():
         return depthwise(draft, x, np.ones((1, 1)), window)

@@ -40,14 +40,14 @@ class Value:
         return self.builder.Div(self, other)
 
     def reshape(self, *shape: int) -> Value:
-        """0 copies a size, and -1 takes what is left."""
+        """The value in another shape, where 0 copies a size and -1 takes what is left."""
         return self.builder.Reshape(self, shape)
 
     def slice(self, axis: int, start: int, stop: int) -> Value:
         return self.builder.Slice(self, [start], [stop], [axis])
 
     def size(self, axis: int) -> Value:
-        """As an int64 array of one element."""
+        """The size of an axis, as an int64 array of one element."""
         return self.builder.Shape(self).slice(0, axis, axis + 1)
 
     def cast(self, to: int) -> Value:
@@ -59,7 +59,10 @@ Operand = Value | ArrayLike
 
 
 class Builder:
-    """Each capitalised attribute is the ONNX operator of that name."""
+    """Collects the nodes and constants of an ONNX graph.
+
+    Each capitalised attribute is the ONNX operator of that name.
+    """
 
     def __init__(self, reserved_names: Iterable[str]) -> None:
         # What new nodes are named after: the layer being written.
@@ -113,7 +116,7 @@ class Builder:
         inputs: Sequence[onnx.ValueInfoProto],
         outputs: Sequence[tuple[onnx.ValueInfoProto, Value]],
     ) -> onnx.GraphProto:
-        """Only what the outputs need, with each of them under its declared name."""
+        """The finished graph: only what the outputs need, each under its declared name."""
         computed = {output for node in self._nodes for output in node.output}
         renamed: dict[str, str] = {}
         for declared, value in outputs:

@@ -158,9 +158,10 @@ def _classes(settings: Message) -> list[int]:
 def _by_class(
     g: Builder, settings: Message, boxes: Value, scores: Value, each: Operand, sets: int
 ) -> tuple[Value, Value]:
-    """From (N, P, sets, 4) and (N, P, classes) to `each` rows a class, and which survive.
+    """Each class's best `each` boxes as rows, and which of them survive suppression.
 
-    The rows are (N, classes * each, 6): class, score and box, with each class's best first.
+    `boxes` is (N, P, sets, 4), and `scores` is (N, P, classes). The rows are (N, classes * each,
+    6): class, score and box, with each class's best first.
     """
     classes = _classes(settings)
     by_class = g.Gather(g.Transpose(scores, perm=[0, 2, 1]), classes, axis=1)
@@ -181,7 +182,10 @@ def _by_class(
 def _survivors(
     g: Builder, boxes: Value, passed: Value, threshold: float, limit: int = _NO_LIMIT
 ) -> Value:
-    """A mask (groups, K) of the `passed` boxes (groups, K, 4), which are best first."""
+    """A mask (groups, K) of the `passed` boxes that survive suppression.
+
+    `boxes` is (groups, K, 4), best first.
+    """
     count = passed.size(1).reshape()
     ranks = g.Where(passed, g.Range(count, 0, -1).cast(FLOAT), 0.0).reshape(0, 1, -1)
     # ONNX would turn an inside-out box around, where Caffe's overlaps nothing.
@@ -218,7 +222,7 @@ def _decode(g: Builder, offsets: Value, priors: Value, code_type: int) -> Value:
 
 
 def _inside(g: Builder, boxes: Value, info: Value) -> Value:
-    """Within an image whose height and width begin `info`."""
+    """The boxes, clipped to an image whose height and width begin `info`."""
     return g.Relu(g.Min(boxes, g.Gather(info, [1, 0, 1, 0]) - 1.0))
 
 

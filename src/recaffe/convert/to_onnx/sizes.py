@@ -22,7 +22,7 @@ class Sizes:
         self.free: dict[str, Value] = {}
 
     def vector(self, sizes: Sequence[Size]) -> Operand:
-        """As one int64 array."""
+        """The sizes as one int64 array."""
         parts: list[Operand] = []
         for is_line, run in itertools.groupby(sizes, lambda size: isinstance(size, Line)):
             lines = list(run)

@@ -25,7 +25,7 @@ def convolution(
 def deconvolution(
     g: Builder, inputs: Sequence[Value], window: Window, groups: int, inner: Shape, outer: Shape
 ) -> Value:
-    """From `outer` sizes to `inner` ones."""
+    """A ConvTranspose from `outer` sizes to `inner` ones."""
     overhangs = _overhangs(window, inner, outer)
     return g.ConvTranspose(
         *inputs,
@@ -37,7 +37,7 @@ def deconvolution(
 
 
 def mean_pool(g: Builder, x: Value, window: Window, inner: Shape, outer: Shape) -> Value:
-    """The divisor is always the size of the kernel."""
+    """An AveragePool whose divisor is always the size of the kernel."""
     x, attributes = _pooling(g, x, window, inner, outer, 0.0)
     return g.AveragePool(x, count_include_pad=1, **attributes)
 
@@ -87,7 +87,7 @@ def _overhangs(window: Window, inner: Shape, outer: Shape) -> Shape:
 
 
 def _end_pads(window: Window, inner: Shape, outer: Shape) -> Shape:
-    """The same as at the start wherever that gives the same windows."""
+    """The padding after each axis: the same as before it, wherever that gives the same windows."""
     overhangs = _overhangs(window, inner, outer)
     return tuple(
         pad if overhang <= pad < overhang + stride else max(overhang, 0)

@@ -43,7 +43,7 @@ class Traced(NamedTuple):
 
 
 def check_exportable(net: Net) -> None:
-    """Names every layer that ONNX cannot express, and not only the first."""
+    """Refuse a net that ONNX cannot express, naming every layer at fault."""
     refused = [
         f"\n  {wired.name!r} ({wired.definition.type}) {reason}"
         for wired in net.layers
@@ -81,7 +81,7 @@ def output_names(net: Net) -> list[str]:
 
 
 def trace_net(net: Net, axes: Mapping[InputAxis, int], rows: Mapping[WiredLayer, int]) -> Traced:
-    """With these sizes for the inputs' axes, and these numbers of rows from the host calls."""
+    """Trace the forward with these sizes for the inputs' axes, and these rows from host calls."""
     trace = net.new_trace()
     shapes = {name: net.blobs[name].shape for name in net.inputs}
     for (name, axis), size in axes.items():

@@ -225,7 +225,7 @@ class Translator:
         return self._g.Expand(x, self._sizes.vector(self._shape(like)))
 
     def _reshape(self, x: Value, old: Sequence[Size], new: Sequence[Size]) -> Value:
-        """To a constant shape if possible, which toolchains follow more easily."""
+        """Write a Reshape, to a constant shape if possible, which toolchains follow more easily."""
         kept = [isinstance(n, Line) and n in old[axis : axis + 1] for axis, n in enumerate(new)]
         sizes = [0 if keep else size for size, keep in zip(new, kept, strict=True)]
         free = sum(isinstance(size, Line) for size in sizes)

@@ -17,7 +17,10 @@ from recaffe.net.wiring.build import LayerFactory
 
 @dataclass
 class Imported:
-    """No layer of the file's definition works in place, and no two have one name."""
+    """A model as OpenCV lists it.
+
+    No layer of its definition works in place, and no two have one name.
+    """
 
     file: ModelFile
     weights: Weights
@@ -67,7 +70,10 @@ class Imported:
 
 
 class Names:
-    """OpenCV numbers the layers that repeat a name, and a layer's result outlives the next one."""
+    """Gives layers and blobs OpenCV's names.
+
+    It numbers the layers that repeat a name, and a layer's result outlives the next one.
+    """
 
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()

@@ -111,7 +111,10 @@ def import_caffe(path: PathLike, weights_path: PathLike | None) -> Imported:
 
 
 def _keep_only_the_forward(layer: Message) -> None:
-    """OpenCV neither trains nor saves detections, so mistakes in those settings do not stop it."""
+    """Drop the settings for training and for saving detections.
+
+    OpenCV does neither, so mistakes in those settings do not stop it.
+    """
     for name in ("blobs", "loss_weight", "propagate_down"):
         layer.ClearField(name)
     # Names share weights, and the count tells the two BNs apart.
@@ -161,7 +164,7 @@ def _add(net: CaffeImport, layer: Message, stored: StoredLayer, names: Names) ->
 
 
 def _first_step(layer: Message) -> Message | None:
-    """Of a layer that OpenCV lists as two, the first. The layer becomes the second."""
+    """Split a layer that OpenCV lists as two, and return the first. `layer` becomes the second."""
     settings = layer.batch_norm_param
     by_batch = settings.HasField("use_global_stats") and not settings.use_global_stats
     if layer.type == "BatchNorm" and by_batch and len(layer.bottom) == 1:

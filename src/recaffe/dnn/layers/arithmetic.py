@@ -14,7 +14,7 @@ from recaffe.layers.scale import Scale
 
 
 class BroadcastingEltwise(OpenCvLayer, Eltwise):
-    """A bottom may have one value for each channel of each image."""
+    """OpenCV's Eltwise, where a bottom may have one value for each channel of each image."""
 
     def forward(self, call: Call) -> Tops:
         full = max((x.shape for x in call.bottoms), key=math.prod)
@@ -26,7 +26,7 @@ class BroadcastingEltwise(OpenCvLayer, Eltwise):
 
 
 class BroadcastingScale(OpenCvLayer, Scale):
-    """A second bottom covers as many axes, from `axis` on, as it has values for."""
+    """OpenCV's Scale, whose second bottom covers as many axes from `axis` as it has values for."""
 
     def setup(self, shapes: Sequence[Shape]) -> Sequence[Weight]:
         return super().setup([shapes[0], *(self._covered(shapes[0], s) for s in shapes[1:])])
@@ -43,7 +43,7 @@ class BroadcastingScale(OpenCvLayer, Scale):
 
 
 class MVN(OpenCvLayer):
-    """Unlike Caffe's, it adds `eps` under the root."""
+    """OpenCV's MVN, which unlike Caffe's adds `eps` under the root."""
 
     def forward(self, call: Call) -> Tops:
         settings, (x,) = self.definition.mvn_param, call.bottoms

@@ -17,7 +17,10 @@ Params = Mapping[str, Any]
 
 
 class OpenCvLayer(Layer):
-    """Its net gives it `params` and `blobs` before `setup`."""
+    """The base of OpenCV's forms of layers.
+
+    Its net gives it `params` and `blobs` before `setup`.
+    """
 
     # The settings that it takes from `params`.
     reads: ClassVar[str] = ""

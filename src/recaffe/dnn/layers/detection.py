@@ -29,9 +29,10 @@ def _boxes_around(cells: Shape, offsets: Floats, step: Floats, sides: Floats) ->
 
 
 class PriorBox(OpenCvLayer):
-    """Unlike SSD's, it clips unless told not to, and keeps the fractions of its sizes.
+    """OpenCV's PriorBox.
 
-    The sizes may be given as `width` and `height`.
+    Unlike SSD's, it clips unless told not to, and keeps the fractions of its sizes. The sizes may
+    be given as `width` and `height`.
     """
 
     bottom_count = (2, 2)
@@ -163,7 +164,10 @@ def _decoded(offsets: Floats, priors: Floats, code_type: int, size: Sequence[int
 
 
 class Proposal(OpenCvLayer, HostLayer):
-    """Always `post_nms_topn` regions, the last perhaps empty. None is dropped for being small."""
+    """OpenCV's Proposal, which always gives `post_nms_topn` regions.
+
+    The last may be empty. None is dropped for being small.
+    """
 
     bottom_count = (3, 3)
     top_count = (1, 2)

@@ -25,7 +25,7 @@ class Region:
         self.nms = 0.4 if is_early else section.number("nms_threshold", 0)
 
     def shape(self, head: Shape) -> Shape:
-        """That of the rows. A batch of one has no axis for its images."""
+        """The shape of the rows. A batch of one has no axis for its images."""
         images, height, width, _ = head
         rows = height * width * len(self._head.anchors), 5 + self._head.classes
         return rows if images == 1 else (images, *rows)

@@ -66,7 +66,7 @@ def wrong_kind(path: PathLike, what: str, actual: str) -> FileError:
 
 
 def check_is_text(path: PathLike, what: str) -> None:
-    """Says what a file is, if it is of a kind that people give in place of a prototxt."""
+    """Refuse, by name, a file of a kind that people give in place of a prototxt."""
     with reading(path, what), open(path, "rb") as file:
         cause = _foreign(file.read(512))
         if cause not in (None, _EMPTY, _TEXT):
@@ -80,7 +80,10 @@ def _foreign(head: bytes) -> str | None:
 
 
 def _kind(reader: Reader) -> str | None:
-    """The messages have no magic number, but their first fields tell them apart."""
+    """Which kind of message a file holds.
+
+    There is no magic number, but the first fields tell them apart.
+    """
     tags = []
     with suppress(WireError):
         for field in islice(reader.fields(reader.whole), 7):

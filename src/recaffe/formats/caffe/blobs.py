@@ -47,7 +47,10 @@ def read_blob(path: PathLike) -> NDArray[np.float32]:
 
 
 def write_blob(path: PathLike, array: ArrayLike, legacy: bool = False) -> None:
-    """`legacy` stores the shape as num, channels, height and width, as mean files do."""
+    """Write an array as a .binaryproto.
+
+    `legacy` stores the shape as num, channels, height and width, as mean files do.
+    """
     binary.write_message(path, encode_blob(array, legacy=legacy))
 
 

@@ -31,7 +31,7 @@ class _Block:
 
 
 def squashed(name: str) -> str:
-    """SoftShrink, soft_shrink and softshrink_param are all one name."""
+    """A name in the form for comparing: SoftShrink, soft_shrink and softshrink_param are one."""
     return name.removesuffix("_param").replace("_", "").lower()
 
 

@@ -35,7 +35,7 @@ class SolverState:
 
 
 def read_solver_state(path: PathLike) -> SolverState:
-    """The file's contents, not its name, tell the format."""
+    """Read a solverstate. The file's contents, not its name, tell the format."""
     if binary.is_hdf5(path, binary.STATE):
         return _read_hdf5(path)
     with binary.open_message(path, binary.STATE) as reader:

@@ -198,7 +198,10 @@ def _old_transform_fields(layer: Message) -> list[str]:
 
 
 def _move_fillers_to_scale(layer: Message, later: list[Message]) -> None:
-    """Intel Caffe merges a BatchNorm with the Scale after it, and fills that by its settings."""
+    """Move a BatchNorm's fillers to the Scale after it.
+
+    Intel Caffe merges the two, and fills the Scale by the BatchNorm's settings.
+    """
     user = next((other for other in later if set(other.bottom) & set(layer.top)), None)
     if user is not None and user.type == "Scale" and len(user.bottom) == 1:
         for name in filter(layer.batch_norm_param.HasField, ("filler", "bias_filler")):
@@ -207,7 +210,10 @@ def _move_fillers_to_scale(layer: Message, later: list[Message]) -> None:
 
 
 def _warn_of_idle_transform(layer: Message, origin: str) -> None:
-    """Caffe moves these fields only in old nets. In current ones, only WindowData reads them."""
+    """Warn of transform settings that are in a data layer's own block.
+
+    Caffe moves these fields only in old nets. In current ones, only WindowData reads them.
+    """
     if layer.type != "WindowData" and (names := _old_transform_fields(layer)):
         log.warning(
             "%s: in layer '%s', %s has no effect inside %s. Move it to transform_param.",

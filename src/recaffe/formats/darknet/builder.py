@@ -68,7 +68,10 @@ class Blob(NamedTuple):
 
 
 class Builder:
-    """With `as_opencv`, the layers compute what OpenCV's importer makes of the sections."""
+    """Writes a Darknet model's sections as Caffe layers.
+
+    With `as_opencv`, they compute what OpenCV's importer makes of the sections.
+    """
 
     def __init__(self, model: DarknetModel, as_opencv: bool) -> None:
         self.model, self.as_opencv = model, as_opencv

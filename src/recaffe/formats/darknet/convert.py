@@ -33,7 +33,10 @@ _TAKE_VECTORS = ("connected", "softmax", "dropout", "detection", "activation", "
 
 
 def read_darknet(path: PathLike, *, as_opencv: bool = False) -> DarknetModel:
-    """With `as_opencv`, it has OpenCV's defaults and arithmetic where those are not Darknet's."""
+    """Read a .cfg as a Caffe definition.
+
+    With `as_opencv`, it has OpenCV's defaults and arithmetic where those are not Darknet's.
+    """
     first, *sections = read_sections(path, last_wins=as_opencv)
     for section in (first, *sections):
         section.kind = _ALIASES.get(section.kind, section.kind)
@@ -64,7 +67,7 @@ def _dropout(net: Builder, section: Section, x: Blob) -> Blob:
 
 
 def _cost(net: Builder, section: Section, x: Blob) -> Blob:
-    """It only trains, but OpenCV lists it as a layer."""
+    """[cost], which only trains, but which OpenCV lists as a layer."""
     if net.as_opencv and not x.is_spent:
         return x.named(net.add(net.name("identity"), "Concat", [x.name]))
     return x

@@ -7,7 +7,10 @@ from recaffe.formats.darknet.yolo_head import YoloHead
 
 
 def softmax(net: Builder, section: Section, x: Blob) -> Blob:
-    """Darknet's is over all of an image's values, in `groups` runs. OpenCV's is over channels."""
+    """[softmax].
+
+    Darknet's is over all of an image's values, in `groups` runs. OpenCV's is over channels.
+    """
     section.refuse("tree", "spatial")
     name, y, groups = net.name("softmax"), x.name, section.integer("groups", 1, 1)
     if x.values % groups:
@@ -55,7 +58,7 @@ def yolo(net: Builder, section: Section, x: Blob) -> Blob:
 
 
 def detection(net: Builder, section: Section, x: Blob) -> Blob:
-    """YOLOv1's vector of every cell's classes, then objectness, then boxes, as a later head."""
+    """[detection]: YOLOv1's vector of classes, objectness and boxes, rearranged as a later head."""
     section.choice("coords", "4")
     if not section.integer("sqrt", 0):
         raise section.error("it needs sqrt=1", "sqrt")

@@ -26,7 +26,10 @@ def route(net: Builder, section: Section, x: Blob) -> Blob:
 
 
 def shortcut(net: Builder, section: Section, x: Blob) -> Blob:
-    """The result has the previous layer's sizes, and each source adds to the first channels."""
+    """[shortcut], a residual sum.
+
+    The result has the previous layer's sizes, and each source adds to the first channels.
+    """
     name, parts = net.name("shortcut"), [x, *net.sources(section, "from")]
     if section.text("weights_type", "none") != "none":
         net.check_sizes(section, "from", parts)

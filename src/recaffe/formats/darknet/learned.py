@@ -40,7 +40,10 @@ def convolutional(net: Builder, section: Section, x: Blob) -> Blob:
 
 
 def connected(net: Builder, section: Section, x: Blob) -> Blob:
-    """Unlike a convolution's, its statistics are stored after its weights."""
+    """[connected], an InnerProduct.
+
+    Unlike a convolution's, its statistics are stored after its weights.
+    """
     outputs = section.integer("output", 1, 1)
     normalized = bool(section.integer("batch_normalize", 0))
     settings = {"num_output": outputs, "bias_term": not normalized}
@@ -72,7 +75,7 @@ def batchnorm(net: Builder, section: Section, x: Blob) -> Blob:
 
 
 def blurred(net: Builder, section: Section, x: Blob) -> Blob:
-    """With `antialiasing`, a section leaves its stride to a blur that follows it."""
+    """Add the blur that takes over the stride of a section with `antialiasing`."""
     if not (kind := section.integer("antialiasing", 0)):
         return x
     taps, strides = _BLURS.get(kind, _BLURS[1]), strides_of(section)

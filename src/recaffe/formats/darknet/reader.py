@@ -18,7 +18,10 @@ class DarknetFile(ModelFile):
     darknet: DarknetModel
 
     def read_weights(self, path: PathLike) -> list[StoredLayer]:
-        """A .weights file has no names or shapes, so needs its .cfg. Saved again, it is Caffe's."""
+        """Read Darknet's weights, or Caffe's if they have been saved again.
+
+        A .weights file has no names or shapes, so needs its .cfg.
+        """
         if Path(path).suffix.lower() in (".caffemodel", ".h5"):
             return super().read_weights(path)
         return read_darknet_weights(path, self.darknet)

@@ -21,7 +21,10 @@ def local_avgpool(net: Builder, section: Section, x: Blob) -> Blob:
 def _pooled(
     net: Builder, section: Section, x: Blob, strides: list[int], method: dict[str, object]
 ) -> Blob:
-    """`padding` is the total of both sides, of which an odd one goes after the image."""
+    """Add a section's Pooling layers.
+
+    `padding` is the total of both sides, of which an odd one goes after the image.
+    """
     name, size = net.name("pool"), section.integer("size", section.integer("stride", 1, 1), 1)
     padding = section.integer("padding", size - 1)
     if padding > 2 * size - 2:
@@ -63,7 +66,7 @@ def avgpool(net: Builder, section: Section, x: Blob) -> Blob:
 
 
 def crop(net: Builder, section: Section, x: Blob) -> Blob:
-    """The centre, with values moved from (0, 1) to (-1, 1) unless `noadjust`."""
+    """[crop]: the centre, with values moved from (0, 1) to (-1, 1) unless `noadjust`."""
     name = net.name("crop")
     for axis, key, own in ((2, "crop_height", f"{name}/rows"), (3, "crop_width", name)):
         whole, kept = x.size[axis - 2], section.integer(key, 1, 1)

@@ -67,7 +67,10 @@ class Section:
 
 
 def read_sections(path: PathLike, last_wins: bool = False) -> list[Section]:
-    """Of a key given twice, Darknet takes the first, and OpenCV the last."""
+    """Parse a .cfg into its sections.
+
+    Of a key given twice, Darknet takes the first, and OpenCV the last.
+    """
     sections: list[Section] = []
     for number, written in read_lines(path, "Darknet .cfg"):
         # Darknet drops all white space.

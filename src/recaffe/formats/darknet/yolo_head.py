@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 
 class YoloHead(NamedTuple):
-    """Each cell has, for each anchor: x, y, width, height, objectness, and a value a class."""
+    """How to decode one YOLO output.
+
+    Each cell has, for each anchor: x, y, width, height, objectness, and a value a class.
+    """
 
     # (width, height), in the input's pixels, or with `in_cells` in the grid's cells.
     anchors: tuple[tuple[float, float], ...]

@@ -41,14 +41,20 @@ class Writer:
 
 
 def detect_backend(path: Path) -> str | None:
-    """LMDB comes first: Caffe leaves LevelDB's files in one that it opened as the wrong kind."""
+    """Which kind of database a folder holds, if any.
+
+    LMDB comes first: Caffe leaves LevelDB's files in one that it opened as the wrong kind.
+    """
     if (path / "data.mdb").is_file():
         return "lmdb"
     return "leveldb" if (path / "CURRENT").is_file() else None
 
 
 def check_destination(path: PathLike, overwrite: bool) -> None:
-    """Only a database or an empty folder is ever replaced."""
+    """Refuse a path that a new database may not take.
+
+    Only a database or an empty folder is ever replaced.
+    """
     path = Path(path)
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return

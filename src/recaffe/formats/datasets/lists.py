@@ -35,7 +35,10 @@ def read_lines(path: PathLike, what: str) -> Iterator[tuple[int, str]]:
 
 
 def find_file(root: str, name: str) -> str | None:
-    """Caffe puts `root` before `name` with nothing between. Failing that, read them kindly."""
+    """The path of a listed file, or None.
+
+    Caffe puts `root` before `name` with nothing between. Other spellings are tried after that.
+    """
     if os.path.isfile(root + name):
         return root + name
     paths = (path for name in _spellings(name) for path in (root + name, os.path.join(root, name)))

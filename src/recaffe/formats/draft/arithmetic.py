@@ -104,7 +104,7 @@ def _with_bias(draft: Draft, x: Value, bias: Array, axis: int, frozen: bool) -> 
 
 
 def reduce(draft: Draft, x: Value, axes: Sequence[int], kind: Reduction) -> Value:
-    """Over `axes`, which stay with a size of 1."""
+    """Reduce over `axes`, which stay with a size of 1."""
     axes = sorted(axes)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     method = "MAX" if kind == "max" else "AVE"

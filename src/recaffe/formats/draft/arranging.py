@@ -15,7 +15,7 @@ from recaffe.graph.tensor import replaced, with_rank
 
 
 def as_value(draft: Draft, x: Value | Array) -> Value:
-    """A constant becomes the top of a layer that holds it."""
+    """x as a Value: a constant becomes the top of a layer that holds it."""
     if isinstance(x, Value):
         return x
     if x.dtype.kind != "f" and (x.astype(np.float32) != x).any():
@@ -24,7 +24,10 @@ def as_value(draft: Draft, x: Value | Array) -> Value:
 
 
 def reshape(draft: Draft, x: Value, shape: Sequence[int], free: int | None = None) -> Value:
-    """`free` is the axis that takes what is left if the input's size changes."""
+    """Give x another shape.
+
+    `free` is the axis that takes what is left if the input's size changes.
+    """
     shape = tuple(map(int, shape))
     if math.prod(shape) != math.prod(x.shape):
         raise ValueError(f"{x.shape} cannot take the shape {shape}")
@@ -115,7 +118,7 @@ def pad(
     mode: str = "CONSTANT",
     value: float = 0,
 ) -> Value:
-    """The margins are those of the last axes. A negative one crops."""
+    """Pad the last axes by these margins. A negative one crops."""
     before, after = ([0] * (x.ndim - len(side)) + list(side) for side in (before, after))
     for axis, (start, end) in enumerate(zip(before, after, strict=True)):
         x = take(draft, x, axis, range(max(-start, 0), x.shape[axis] + min(end, 0)))

@@ -201,7 +201,7 @@ def layer_definition(kind: str, settings: dict[str, Any]) -> Message:
 
 
 def unique(name: str, taken: set[str]) -> str:
-    """`name`, or else with _2, _3 and so on. It joins `taken`."""
+    """Add an unused name to `taken`, and return it: `name`, or else with _2, _3 and so on."""
     candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
     found = next(candidate for candidate in candidates if candidate not in taken)
     taken.add(found)

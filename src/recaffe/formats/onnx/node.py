@@ -14,7 +14,10 @@ _REQUIRED: Any = object()
 
 
 class Node:
-    """Each input is a Value, a constant array, a list of those, or None if it was left out."""
+    """An ONNX node, as a rule sees it.
+
+    Each input is a Value, a constant array, a list of those, or None if it was left out.
+    """
 
     def __init__(self, proto: NodeProto, inputs: Sequence[Any], opset: int, learned: bool) -> None:
         self.kind, self.inputs, self.opset = proto.op_type, list(inputs), opset

@@ -47,7 +47,10 @@ def with_functions_inlined(model: onnx.ModelProto, origin: str) -> onnx.ModelPro
 
 
 def declared_shapes(model: onnx.ModelProto) -> dict[str, tuple[int | None, ...] | None]:
-    """Those of the inputs. A free size is None, and so is a shape that the file leaves out."""
+    """The inputs' declared shapes.
+
+    A free size is None, and so is a shape that the file leaves out.
+    """
     weights = {tensor.name for tensor in model.graph.initializer}
     shapes: dict[str, tuple[int | None, ...] | None] = {}
     for value in (value for value in model.graph.input if value.name not in weights):

@@ -50,7 +50,10 @@ class Converted(NamedTuple):
 def convert(
     model: ModelProto, origin: str, shapes: Mapping[str, Shape], outputs: Sequence[str] = ()
 ) -> Converted:
-    """`outputs` name tensors of the graph, or nodes; by default they are the graph's own."""
+    """Write an ONNX graph as layers.
+
+    `outputs` name tensors of the graph, or nodes; by default they are the graph's own.
+    """
     graph, walk = model.graph, _Walk(model)
     wanted = [_tensor_named(graph, name, origin) for name in dict.fromkeys(outputs)]
     wanted = wanted or [value.name for value in graph.output]

@@ -29,7 +29,10 @@ class Bucket(NamedTuple):
 
 
 def make_buckets(net: Net, weights: Sequence[Blob], overlap: bool) -> list[Bucket]:
-    """In backward's order. Each takes half of what is left, since nothing hides the last one."""
+    """Group the weights' gradients for exchange, in backward's order.
+
+    Each bucket takes half of what is left, since nothing hides the last one.
+    """
     first_users = {w.diff_memory: wired for wired in net.layers[::-1] for w in wired.weights}
     by_layer: dict[WiredLayer, list[Blob]] = {}
     for weight in weights:

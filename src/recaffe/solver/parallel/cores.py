@@ -22,9 +22,9 @@ def share(masks: Sequence[list[int]], index: int) -> list[int]:
 
 
 def claim(processors: Sequence[int], ranks: int) -> None:
-    """Keep to these, and to one rank's part of a quota, unless RECAFFE_THREADS has decided.
+    """Keep this process to these processors, and to one rank's part of any quota.
 
-    Call it before opening a back end.
+    RECAFFE_THREADS overrides it. Call it before opening a back end.
     """
     if os.environ.get("RECAFFE_THREADS"):
         return

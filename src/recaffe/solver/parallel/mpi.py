@@ -39,7 +39,7 @@ def launched_count() -> int:
 
 
 class MpiTeam(Team):
-    """MPI_COMM_WORLD. Joining it also takes this rank's share of the machine's cores."""
+    """The ranks of MPI_COMM_WORLD. Joining also takes this rank's share of the machine's cores."""
 
     def __init__(self) -> None:
         count = launched_count()
@@ -113,7 +113,10 @@ class MpiTeam(Team):
                 array *= np.float32(1 / self.size)
 
     def _average_as_bf16(self, array: NDArray[np.float32]) -> None:
-        """MPI cannot add bfloat16. Each rank sums a slice in float32, and hands it round."""
+        """Average over the ranks, sending bfloat16.
+
+        MPI cannot add that, so each rank sums a slice in float32, and hands it round.
+        """
         sent = np.zeros((self.size, -(-array.size // self.size)), np.uint16)
         sent.reshape(-1)[: array.size] = to_bf16(array)
         received = np.empty_like(sent)

@@ -60,7 +60,10 @@ def check_device(name: str) -> None:
 
 
 class NcclTeam(Team):
-    """Exchanges run on a stream of their own, so that neither backward nor the host waits."""
+    """GPUs that exchange through NCCL.
+
+    Exchanges run on a stream of their own, so that neither backward nor the host waits.
+    """
 
     def __init__(self, backend: Backend, team_id: Any, rank: int, size: int) -> None:
         check_device(backend.name)

@@ -86,7 +86,7 @@ class ParallelTrainer(Trainer):
         super().forward()
 
     def score(self, net: Net, batches: int, interrupted: Callable[[], bool]) -> Score | None:
-        """Each rank takes a run of the batches that one process would have read."""
+        """Test on all ranks: each takes a run of the batches that one process would have read."""
         rank, size = self._team.rank, self._team.size
         if _can_skip(net):
             start, end = batches * rank // size, batches * (rank + 1) // size
@@ -147,7 +147,7 @@ class ParallelTrainer(Trainer):
                 weight.diff_memory.written()
 
     def _check_alike(self) -> None:
-        """Ranks that differ would wait for each other for ever."""
+        """Refuse ranks whose nets or settings differ, which would wait for each other for ever."""
         settings = self.settings
         own = {name: getattr(settings, name) for name in (*_TIMETABLE, "layer_wise_reduce", "type")}
         own["test_iter"], own["gradient precision"] = list(settings.test_iter), self._bf16

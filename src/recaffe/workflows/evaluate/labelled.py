@@ -35,7 +35,10 @@ class Labelled(NamedTuple):
 def open_labelled(
     data: PathLike, root: PathLike | None, names: Sequence[str], classes: int, channels: int
 ) -> Labelled:
-    """`names` are the model's for its `classes`, if it has any. `root` is that of a list."""
+    """Open class folders, a list or a database as labelled images.
+
+    `names` are the model's for its `classes`, if it has any. `root` is that of a list.
+    """
     path = locate(data, None, "data")
     if is_database(path):
         return _from_database(DatabaseImages(path, channels))
@@ -65,7 +68,10 @@ def _from_database(records: DatabaseImages) -> Labelled:
 
 
 def _from_folders(root: Path, names: Sequence[str], classes: int) -> Labelled:
-    """A folder's class is the one of its name, or of its number, or else of its place in order."""
+    """The images of class folders.
+
+    A folder's class is the one of its name, or of its number, or else of its place in order.
+    """
     folders = class_folders(root)
     if names and set(folders) <= set(names):
         labels = [names.index(name) for name in folders]

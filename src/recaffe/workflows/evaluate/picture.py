@@ -30,7 +30,10 @@ def check_name(path: PathLike) -> None:
 def draw_confusion(
     counts: NDArray[np.intp], labels: Sequence[str], path: PathLike, font: PathLike | None
 ) -> None:
-    """A cell's shade is its share of its row. Of many classes, the most confused are shown."""
+    """Write a confusion matrix as a picture.
+
+    A cell's shade is its share of its row. Of many classes, the most confused are shown.
+    """
     check_name(path)
     involved = counts.sum(0) + counts.sum(1)
     mistakes = involved - 2 * counts.diagonal()

@@ -24,12 +24,12 @@ _STEPS = 4
 
 
 def has_warpgroups(capability: int) -> bool:
-    """Only Hopper has wgmma, by which four warps multiply tiles where they lie."""
+    """Whether the card has wgmma, by which four warps multiply tiles in place. Only Hopper does."""
     return capability == 90
 
 
 def definitions(dtype: str, columns: int, capability: int) -> tuple[str, str]:
-    """All that product.cu calls. Its multiplication is named `multiply_<dtype>`."""
+    """The C of all that product.cu calls. Its multiplication is named `multiply_<dtype>`."""
     if dtype == "float32":
         multiply = _split(columns)
     elif has_warpgroups(capability):
@@ -86,9 +86,10 @@ FUNCTION void multiply_{dtype}(
 
 
 def _split(columns: int) -> str:
-    """`a` is this lane's words of the pairs and then of the heads, and `b` a tile of each.
+    """The C that multiplies float32 tiles as TF32 heads and bfloat16 pairs.
 
-    The pairs go first: their products are small, so truncating those sums loses nothing.
+    `a` is this lane's words of the pairs and then of the heads, and `b` a tile of each. The pairs
+    go first: their products are small, so truncating those sums loses nothing.
     """
     count, lines = columns // 2, ["{ .reg .b64 b;"]
     forms = ("k16.f32.bf16.bf16", ", 1, 1, 0"), ("k8.f32.tf32.tf32", ", 1, 1")

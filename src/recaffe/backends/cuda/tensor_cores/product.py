@@ -22,10 +22,11 @@ COLUMN_MULTIPLE = 4
 
 
 class Product(NamedTuple):
-    """a b, where `b` is (batch, terms, columns) and the epilogue's views (batch, *rows, columns).
+    """The operands of one matrix product, a b, and its epilogue.
 
-    Without a window, `a` is (batch, rows, terms). With one it is (batch, images, *size, channels),
-    and a row's terms are what the window sees, tap by tap.
+    `b` is (batch, terms, columns), and the epilogue's views are (batch, *rows, columns). Without a
+    window, `a` is (batch, rows, terms). With one it is (batch, images, *size, channels), and a
+    row's terms are what the window sees, tap by tap.
     """
 
     a: View
@@ -40,7 +41,10 @@ class Product(NamedTuple):
 
     @property
     def is_supported(self) -> bool:
-        """Operands are copied in aligned chunks, and only float32 is transposed on the way."""
+        """Whether our kernel can read the operands.
+
+        It copies them in aligned chunks, and transposes only float32 on the way.
+        """
         operands = self.a, self.b.permute((0, 2, 1))
         return self.b.shape[2] % COLUMN_MULTIPLE == 0 and all(
             lies_in_chunks(view, len(view.shape) - 1)
@@ -59,7 +63,7 @@ def lies_in_chunks(view: View, axis: int) -> bool:
 def launches(
     target: Target, capability: int, product: Product, tiling: Tiling, step: Step
 ) -> list[Launch]:
-    """May add scratch to the step."""
+    """The launches that compute a product. A split sum adds scratch to the step."""
     if tiling.parts == 1:
         return [_launch(target, capability, product, tiling)]
     shape = product.epilogue.outputs[0].shape
@@ -71,7 +75,10 @@ def launches(
 def _launch(
     target: Target, capability: int, product: Product, tiling: Tiling, first_axis: int = 0
 ) -> Launch:
-    """With a `first_axis` of 1, the epilogue's views have the parts as axis 0."""
+    """One launch of product.cu.
+
+    With a `first_axis` of 1, the epilogue's views have the parts as axis 0.
+    """
     a, b, epilogue, window = product
     shape = epilogue.outputs[0].shape
     batch, *places, columns = shape[first_axis:]
@@ -116,7 +123,10 @@ def _launch(
 
 
 def _locate(kernel: Kernel, sizes: Sizes, tiling: Tiling) -> str:
-    """Tiles that share rows of `a` are neighbours, so that they find those in the cache."""
+    """C that finds a tile's place from its number.
+
+    Tiles that share rows of `a` are neighbours, so that they find those in the cache.
+    """
     across, down = ceil_div(sizes.columns, tiling.columns), ceil_div(sizes.rows, tiling.rows)
     return f"""
 const index_t number = {kernel.in_turn("tile", tiling.tiles(sizes) - 1)};

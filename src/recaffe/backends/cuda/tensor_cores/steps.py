@@ -39,7 +39,7 @@ def _batched(view: View) -> View:
 
 
 def _by_group(image: View, groups: int) -> View:
-    """As (groups, images, *size, a group's channels)."""
+    """The image as (groups, images, *size, a group's channels)."""
     return grouped(image, 1, groups).permute((1, 0, *range(3, len(image.shape) + 1), 2))
 
 

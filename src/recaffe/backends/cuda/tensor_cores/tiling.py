@@ -11,7 +11,7 @@ BLOCK_BYTES = 128
 
 
 class Sizes(NamedTuple):
-    """`batch` products, each of (rows, terms) and (terms, columns)."""
+    """The sizes of `batch` products, each of (rows, terms) and (terms, columns)."""
 
     batch: int
     rows: int

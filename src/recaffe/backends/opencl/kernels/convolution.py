@@ -72,7 +72,10 @@ def _convolve(
 
 
 def _windows(x: View, window: Window, size: Shape) -> Matrix:
-    """(N, G, C, *size, *kernel), with a row for each place and a term for each tap and channel."""
+    """An image's windows as a matrix, with a row a place and a term for each tap and channel.
+
+    Its view is (N, G, C, *size, *kernel).
+    """
     rank, shape = len(size), (*x.shape[:_SPACE], *size, *window.kernel)
     strides, shift, bounds = [*x.strides[:_SPACE], *[0] * (2 * rank)], 0, []
     for axis, (kernel, stride, pad, dilation) in enumerate(zip(*window, strict=True), _SPACE):
@@ -98,7 +101,7 @@ def _phases(size: int, kernel: int, stride: int, pad: int, dilation: int) -> Ite
 
 
 def _sampled(view: View, ranges: Sequence[range]) -> View:
-    """Those places along the spatial axes."""
+    """The part of a view at these places along the spatial axes."""
     shape = (*view.shape[:_SPACE], *map(len, ranges))
     view = view.box((0,) * _SPACE + tuple([each.start for each in ranges]), shape)
     steps = (1,) * _SPACE + tuple([each.step for each in ranges])

@@ -60,7 +60,10 @@ class Axes(NamedTuple):
 
 
 class Bound(NamedTuple):
-    """Elements exist where `start` plus the sum of each index times its step is in range(size)."""
+    """The limit of a padded axis.
+
+    Elements exist where `start` plus the sum of each index times its step is in range(size).
+    """
 
     start: int
     steps: Shape
@@ -68,7 +71,10 @@ class Bound(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """The strides of `view` may be negative. Its first element is `shift` from its offset."""
+    """An operand or result of a product.
+
+    The strides of `view` may be negative. Its first element is `shift` from its offset.
+    """
 
     view: View
     axes: Axes

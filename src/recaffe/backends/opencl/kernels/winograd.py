@@ -32,7 +32,7 @@ Array = NDArray[np.float64]
 
 
 class _Tiling(NamedTuple):
-    """Tile t of an image starts at `t * step - pad`."""
+    """How an image is cut into tiles. Tile t of an image starts at `t * step - pad`."""
 
     counts: Shape
     step: int = 0
@@ -97,7 +97,7 @@ def launches(
 
 
 def _matrices(patch: int, kernel: int) -> tuple[Array, Array, Array]:
-    """A, G and B."""
+    """Winograd's matrices A, G and B."""
     b_transposed, g, a_transposed = map(np.array, matrices(patch - kernel + 1, kernel))
     return a_transposed.T, g, b_transposed.T
 

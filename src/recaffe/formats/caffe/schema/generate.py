@@ -50,7 +50,7 @@ def _joined(bvlc: FileDescriptorProto, additions: FileDescriptorProto) -> FileDe
 
 
 def _harmless(additions: FileDescriptorProto, bvlc: FileDescriptorProto) -> FileDescriptorProto:
-    """Without the fields that replace one of BVLC's, or that keep a number which forks contest."""
+    """The additions, less the fields that replace one of BVLC's or keep a contested number."""
     kept, theirs = copy.deepcopy(additions), {message.name for message in bvlc.message_type}
     for message in kept.message_type:
         if message.name in theirs:

@@ -41,7 +41,10 @@ def read_records(path: Path) -> Iterator[bytes]:
 
 
 def _fragments(block: bytes) -> Iterator[tuple[int, bytes | None]]:
-    """The kind and bytes of each. One that the end of the file cuts has None."""
+    """The kind and bytes of each fragment in a block.
+
+    One that the end of the file cuts has None.
+    """
     position = 0
     while position + _HEADER.size <= len(block):
         expected, size, kind = _HEADER.unpack_from(block, position)

@@ -20,9 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 class LevelDbReader(Database):
-    """Reads every record once, to note where each is: LevelDB neither counts nor numbers them.
+    """Reads a LevelDB by record number.
 
-    The records of a log stay in memory, as they do in LevelDB.
+    It reads every record once, to note where each is: LevelDB neither counts nor numbers them. The
+    records of a log stay in memory, as they do in LevelDB.
     """
 
     backend = "leveldb"

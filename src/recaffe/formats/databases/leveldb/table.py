@@ -58,7 +58,10 @@ def read_block(block: Block) -> bytes:
 
 
 def _read(path: str, offset: int, size: int) -> bytes:
-    """No file stays open: a database has thousands, and threads and forks then share nothing."""
+    """Read part of a file, and close it.
+
+    A database has thousands of files, and threads and forks then share nothing.
+    """
     with open(path, "rb", buffering=0) as file:
         file.seek(offset)
         return file.read(size)

@@ -13,7 +13,10 @@ class LevelDbWriter:
         self._largest: bytes | None = None
 
     def add_table(self, records: list[table.Pair]) -> None:
-        """Of records with one key, the last stands, here and among tables."""
+        """Write the records as one sorted table.
+
+        Of records with one key, the last stands, here and among tables.
+        """
         if not records:
             return
         # The table's number serves as the sequence number of all its entries.

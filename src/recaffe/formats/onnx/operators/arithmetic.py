@@ -62,7 +62,10 @@ def _gated(draft: Draft, x: Value, gate: Value) -> Value | None:
 
 
 def _gelu(draft: Draft, scaled: Value, gate: Value) -> Value | None:
-    """Exporters spell it x * (erf(x / sqrt(2)) + 1), and put the half in any of three places."""
+    """A GELU layer for this product, if it is one.
+
+    Exporters spell it x * (erf(x / sqrt(2)) + 1), and put the half in any of three places.
+    """
     (x, outer, shift), (curve, height, offset) = _linear(draft, scaled), _linear(draft, gate)
     if shift or height != offset or not (erf := draft.made_by(curve, "Erf")):
         return None

@@ -39,7 +39,7 @@ def group_normalization(draft: Draft, node: Node) -> Value:
 
 
 def _by_channel(draft: Draft, node: Node, x: Value) -> Value:
-    """The node's scale and bias. Before opset 21, GroupNormalization's are for each group."""
+    """Apply the node's scale and bias. Before opset 21, GroupNormalization's are for each group."""
     weights = [node.constant(1, "scale"), node.constant(2, "bias")]
     weights = [np.repeat(weight, x.shape[1] // weight.size) for weight in weights]
     return draft.add("Scale", [x], None, weights, bias_term=True)
