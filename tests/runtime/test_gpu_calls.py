@@ -66,10 +66,11 @@ def pictures(count, size=SHAPE[2:]):
         (p.noise(SHAPE), lambda x: x),
         (p.noise(SHAPE), lambda x: x[1:]),
         (p.noise((2, 6, 5, 3)), lambda x: x.swapaxes(1, 3)),
+        (p.noise(SHAPE), lambda x: x[::2]),
         (p.noise(SHAPE).astype(np.float16), lambda x: x),
         (pictures(2, (7, 9)), lambda x: x),
     ],
-    ids=["dense", "misaligned", "transposed", "halves", "pictures"],
+    ids=["dense", "misaligned", "transposed", "spaced", "halves", "pictures"],
 )
 def test_arrays_on_the_gpu_give_results_there(models, to_gpu, array, view):
     model, exact = models(mean=100, crop=SHAPE[2:])
@@ -142,6 +143,26 @@ def test_an_overflow_in_an_early_part_is_named(models, starts):
     array[0] = 1e6
     with pytest.raises(DivergenceError, match="layer 'conv' overflows"):
         model(array)
+
+
+@pytest.mark.parametrize("kind", ["floats", "pictures"])
+@pytest.mark.parametrize("place", [0, 2, 3])
+def test_an_overflow_in_a_stream_is_named_at_its_item(models, kind, place):
+    model, exact = models(precision="fp16", scale=1000)
+    items = np.zeros((4, *SHAPE), np.float32) if kind == "floats" else pictures(4) * 0
+    items[place] = 1e6 if kind == "floats" else 255
+    results = []
+    with pytest.raises(DivergenceError, match="overflows FP16"):
+        results.extend(model.stream(items))
+    for result, item in zip(results, items[:place], strict=True):
+        assert_close(result, exact(item), 1e-2)
+
+
+def test_an_overflow_to_minus_infinity_alone_is_named(models):
+    ones = "convolution_param { num_output: 8 kernel_size: 1 weight_filler { value: 1 } }"
+    model, _ = models([p.layer("Convolution", "conv", "data", None, ones)], "fp16")
+    with pytest.raises(DivergenceError, match="layer 'conv' overflows"):
+        model(np.full(SHAPE, -1e5, np.float32))
 
 
 def test_a_stream_keeps_its_order_while_the_source_reuses_its_arrays(models):

@@ -86,12 +86,7 @@ class ExecutionContext:
         if not others:
             return self.start(first, names)()
         results = [wait() for wait in [self.start(piece, names) for piece in pieces]]
-        joined = {name: np.concatenate([each[name] for each in results]) for name in names}
-        is_half = self.net.options.precision in ("fp16", "int8")
-        if is_half and not all(np.isfinite(array).all() for array in joined.values()):
-            # A device traces an overflow to its layer only while it still holds the input.
-            return self.start(inputs, names)()
-        return joined
+        return {name: np.concatenate([each[name] for each in results]) for name in names}
 
     def start(self, inputs: Inputs | Pictures, names: Sequence[str]) -> Callable[[], Results]:
         """As `run`, but a GPU is waited for only when the returned function is called.

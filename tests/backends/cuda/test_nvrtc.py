@@ -6,8 +6,11 @@ from recaffe.backends.base import Options
 from recaffe.backends.cuda.launch import Call
 from recaffe.backends.gpu.dialect import CUDA
 from recaffe.errors import DeviceError
+from recaffe.graph import functions as fn
+from recaffe.graph.tensor import Function, Graph
 from recaffe.solver.solver import Solver
 from tests.backends.cuda.emulator import Emulator
+from tests.backends.test_ops import window_of
 from tests.support import pycaffe as p
 from tests.support import training as t
 
@@ -79,3 +82,22 @@ def test_code_is_compiled_once(nvrtc, monkeypatch):
     assert nvrtc.machine_code("__global__ void f() {}", 80) != first
     monkeypatch.delattr(nvrtc, "_compile")
     assert nvrtc.machine_code("__global__ void f() {}", 90) == first
+
+
+@pytest.mark.parametrize(
+    ("precision", "capability"),
+    [("float32", 90), ("fp16", 90), ("bf16", 90), *[("int8", c) for c in (80, 86, 90, 120)]],
+)
+def test_the_tensor_core_kernel_compiles(nvrtc, install, precision, capability):
+    runtime = Collector(None)
+    runtime.capability = capability
+    backend, graph = install(runtime), Graph()
+    types = {"int8": ("uint8", "int8")}.get(precision, ("float32", "float32"))
+    x, w = graph.input((8, 32, 56, 56), types[0]), graph.input((32, 32, 3, 3), types[1])
+    y = fn.convolution(x, w, window_of(2, 3, 2, 1), 1, (28, 28))
+    inputs = [x, w, scale := graph.input((32, 1, 1))]
+    function = Function(inputs, graph.nodes, [fn.relu(y * scale)], [], frozenset([w]))
+    views = [backend.empty(value.shape, value.dtype) for value in inputs]
+    backend.compiler(Options(precision)).compile(function, views)
+    (product,) = [launch for launch in runtime.launches.values() if launch.definitions]
+    assert product.name.encode() in nvrtc.machine_code(CUDA.program([product]), capability)

@@ -19,7 +19,7 @@ from recaffe.backends.cuda.executable import CudaExecutable, Work
 from recaffe.backends.cuda.launch import Call, Launch, Unsupported
 from recaffe.backends.cuda.methods import Engines
 from recaffe.backends.cuda.order import LARGE_STEP_BYTES, delay_reuse
-from recaffe.backends.cuda.overflow import Suspect
+from recaffe.backends.cuda.overflow import Repeatable
 from recaffe.backends.cuda.patches import fold_launch, unfold_launch
 from recaffe.backends.cuda.selection import Selection
 from recaffe.backends.cuda.tensor_cores import product, tiling
@@ -88,7 +88,8 @@ class CudaCompiler(PipelineCompiler[Work]):
             program = Realigned(self.backend, super().compile, function, inputs)
         if self.dtype != "float16" or self._is_trial or self._overflow:
             return program
-        return Suspect(program, functools.partial(self._checked, function), self._cuda.suspects)
+        checked = functools.partial(self._checked, function)
+        return Repeatable(program, checked, self._cuda.recent_runs)
 
     def _checked(self, function: Function, inputs: Sequence[View]) -> tuple[Program, Overflow]:
         other = CudaCompiler(self._cuda, replace(self.options, tune=False))

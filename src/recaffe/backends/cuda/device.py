@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from recaffe.backends.base import Backend, Memory
 from recaffe.backends.cuda.memory import Allocation
-from recaffe.backends.cuda.overflow import Suspects
+from recaffe.backends.cuda.overflow import RecentRuns
 from recaffe.backends.cuda.trials import StepTrials
 from recaffe.backends.gpu.dialect import CUDA
 from recaffe.backends.gpu.kernel import Target
@@ -47,7 +47,7 @@ class CudaDevice(Backend):
         self.faster_precisions = narrow * (runtime.capability >= 70)
         self.target = Target(CUDA, runtime.units)
         self.trials = StepTrials(self, runtime)
-        self.suspects = Suspects()
+        self.recent_runs = RecentRuns(self._clone)
 
     def properties(self) -> dict[str, object]:
         runtime = self.runtime
@@ -82,6 +82,7 @@ class CudaDevice(Backend):
         if array.size != target.size:
             array = np.ascontiguousarray(np.broadcast_to(array, target.shape))
         with self.runtime.current():
+            self.recent_runs.preserve(target.memory)
             self.runtime.upload(_address(target), array.reshape(-1).view(np.uint8))
 
     def download(self, source: View, target: NDArray[Any]) -> None:
@@ -102,10 +103,11 @@ class CudaDevice(Backend):
             arrive = self.runtime.start_download(
                 target.reshape(-1).view(np.uint8), _address(source)
             )
+            check = self.recent_runs.start_check()
 
         def wait() -> None:
             arrive()
-            self.suspects.examine(target)
+            check(target)
 
         return wait
 
@@ -128,6 +130,11 @@ class CudaDevice(Backend):
     def borrow(self, array: Any) -> View:
         with self.runtime.current():
             return self.runtime.borrow(array).view()
+
+    def _clone(self, memory: Allocation) -> Allocation:
+        copy = self.runtime.allocate(memory.nbytes)
+        self.runtime.copy(copy.address, memory.address, memory.nbytes)
+        return copy
 
 
 def _address(view: View) -> int:
