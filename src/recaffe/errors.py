@@ -1,5 +1,8 @@
 """Every failure that a user can cause. The message names the place, the cause and the fix."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class RecaffeError(RuntimeError):
     """The base of our errors. pycaffe raises RuntimeError, so old handlers still catch these."""
@@ -31,3 +34,10 @@ class DeviceError(RecaffeError):
 
 class UsageError(RecaffeError):
     """A command or call was given arguments that do not fit together."""
+
+
+def suggestion(name: str, known: Iterable[str], otherwise: str = "") -> str:
+    """The end of a message about an unknown name: the nearest known one, or else other advice."""
+    nearest = difflib.get_close_matches(name, list(known), 1)
+    advice = f"did you mean {nearest[0]!r}?" if nearest else otherwise
+    return f"; {advice}" if advice else ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import difflib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import numpy as np
 
 from recaffe.convert.affine import Affine, affine_of
 from recaffe.convert.portable import make_portable, needs_a_fork
-from recaffe.errors import UsageError
+from recaffe.errors import UsageError, suggestion
 from recaffe.formats.caffe.extensions import unsupported_fields
 from recaffe.formats.caffe.schema import pb
 from recaffe.formats.draft.model import Draft, Step, Value
@@ -53,9 +52,8 @@ def simplify(net: Net, outputs: Sequence[str] = ()) -> Plain:
     steps, latest = _read(net, plain)
     for name in outputs:
         if name not in latest:
-            nearest = difflib.get_close_matches(name, latest, 1)
-            advice = f"did you mean {nearest[0]!r}?" if nearest else "`recaffe summary` lists them"
-            raise UsageError(f"{net.origin}: there is no blob {name!r}; {advice}")
+            advice = suggestion(name, latest, "`recaffe summary` lists them")
+            raise UsageError(f"{net.origin}: there is no blob {name!r}{advice}")
     kept = {latest[name] for name in outputs or net.outputs if name in latest}
     plain.original.outputs = [top for step in steps for top in step.tops if top in kept]
     steps = _fold(plain, _drop_dead(plain, steps, kept, keep_writers=not outputs), kept)

@@ -6,7 +6,6 @@ Unlike building a net, this goes on past a layer that fails, and skips only what
 from __future__ import annotations
 
 import copy
-import difflib
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from recaffe import backends
-from recaffe.errors import DefinitionError, FileError, RecaffeError, ShapeError
+from recaffe.errors import DefinitionError, FileError, RecaffeError, ShapeError, suggestion
 from recaffe.formats.caffe.schema import Message, pb
 from recaffe.formats.caffe.weights import StoredLayer
 from recaffe.formats.files import PathLike
@@ -136,11 +135,8 @@ class Survey:
         for name, source in zip(entry.definition.bottom, entry.sources, strict=True):
             if source is None:
                 tops = [top for each in self.entries[: entry.index] for top in each.definition.top]
-                nearest = difflib.get_close_matches(name, tops, 1)
-                advice = f"did you mean {nearest[0]!r}?" if nearest else "check the layers' order"
-                raise DefinitionError(
-                    f"no earlier layer of this phase has a top {name!r}; {advice}"
-                )
+                advice = suggestion(name, tops, "check the layers' order")
+                raise DefinitionError(f"no earlier layer of this phase has a top {name!r}{advice}")
 
     def _note_trained(self, stored: Sequence[StoredLayer]) -> None:
         """Mark the layers that the weights file fills.

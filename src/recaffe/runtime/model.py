@@ -137,9 +137,9 @@ class Model:
             raise UsageError(f"batch must be 1 or more, not {batch}")
         batcher = Batcher(self._usual, lambda: self._preparation, batch)
         if self._loaded.net.backend.asynchronous:
-            finished = in_flight(map(self._start_group, batcher.fleeting(inputs)))
+            finished = in_flight(map(self._start_group, batcher.uncopied(inputs)))
         else:
-            groups = batcher.lasting(inputs)
+            groups = batcher.copied(inputs)
             finished = self._loaded.map(lambda group: self._start_group(group)(), groups)
         for results in finished:
             for result in results:

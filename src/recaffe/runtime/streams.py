@@ -34,17 +34,17 @@ class Batcher:
         self._usual, self._preparation, self._batch = usual, preparation, batch
         self._is_ready = functools.cache(lambda shape: preparation().takes_as_it_is(shape))
 
-    def lasting(self, items: Iterable[Any]) -> Iterator[Group]:
+    def copied(self, items: Iterable[Any]) -> Iterator[Group]:
         """Groups of copies, which may wait although the source fills the same array again."""
         return _neighbours(map_on_threads(self._prepare, map(_snapshot, items)), self._batch)
 
-    def fleeting(self, items: Iterable[Any]) -> Iterator[Group]:
+    def uncopied(self, items: Iterable[Any]) -> Iterator[Group]:
         """Groups that must each be sent before the next is asked for, which spares a copy."""
         for kind, run in itertools.groupby(items, self._kind):
             if kind == "other":
                 yield from ([item] for item in run)
             elif isinstance(kind, str):
-                yield from self.lasting(run)
+                yield from self.copied(run)
             else:
                 yield from _stacked(run, np.empty((self._batch, 1, *kind), np.uint8))
 

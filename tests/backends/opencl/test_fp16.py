@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import caffe
+import recaffe
 from recaffe.errors import DivergenceError
 from recaffe.solver import loss_scale
 from tests.support.numbers import assert_close, relative_error
@@ -59,6 +60,20 @@ def test_inference_is_close_and_an_overflow_names_its_layer(name):
         net.forward(**inputs)
     net.params["second"][0].data[...] /= 1e6
     assert_close(net.forward(**inputs)["loss"], source.blobs["loss"].data, 5e-3)
+
+
+@pytest.mark.parametrize("shares_memory", [True, False])
+def test_an_overflow_in_a_stream_is_named_at_its_item(limited, shares_memory):
+    new_solver("reference", "float32").net.save("net.caffemodel")
+    device = limited(shares_memory=shares_memory).name
+    paths = "net.prototxt", "net.caffemodel"
+    model = recaffe.load(*paths, device=device, precision="fp16", outputs="first")
+    items, results = np.ones((4, 1, 8, 6, 6), np.float32), []
+    items[2] = 1e6
+    with pytest.raises(DivergenceError, match="layer 'first' overflows FP16"):
+        results.extend(model.stream(items))
+    assert len(results) == 2
+    assert_close(model(items[0]), results[0])
 
 
 @pytest.mark.parametrize("region", ["ACROSS_CHANNELS", "WITHIN_CHANNEL"])

@@ -14,6 +14,7 @@ from recaffe.backends.cuda.launch import Call, Launch, Unsupported
 from recaffe.backends.cuda.trials import StepTrials, Way, describe
 from recaffe.backends.gpu.kernel import Target
 from recaffe.backends.gpu.maps import map_launch
+from recaffe.backends.gpu.templates import batched
 from recaffe.backends.gpu.walk import unfuse
 from recaffe.backends.tuning import Tuner
 from recaffe.errors import DeviceError
@@ -151,11 +152,7 @@ def matrices(view: View, groups: int) -> View:
     Given `groups`, it is an image, with a row for each position.
     """
     if not groups:
-        return (
-            view
-            if len(view.shape) == 3
-            else view._replace(shape=(1, *view.shape), strides=(0, *view.strides))
-        )
+        return batched(view)
     channels = view.shape[1]
     rows = view.permute(channels_last(len(view.shape)))
     grouped = rows.reshape((view.size // channels, groups, channels // groups))

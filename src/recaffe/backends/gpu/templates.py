@@ -51,6 +51,13 @@ def seen_through(epilogue: Epilogue, change: Callable[[View], View]) -> Epilogue
     return Epilogue(epilogue.expression, operands, [change(view) for view in epilogue.outputs])
 
 
+def batched(view: View) -> View:
+    """A matrix as a batch of one, or a batch of matrices as it is."""
+    if len(view.shape) == 3:
+        return view
+    return view._replace(shape=(1, *view.shape), strides=(0, *view.strides))
+
+
 def grouped(view: View, axis: int, groups: int) -> View:
     """The view with `axis` split in two: the group, and the place within it."""
     size, stride = view.shape[axis] // groups, view.strides[axis]

@@ -35,7 +35,9 @@ def convolutional(net: Builder, section: Section, x: Blob) -> Blob:
     name = net.add(net.name("conv"), "Convolution", [x.name], convolution_param=settings)
     y = net.windows(section, x, 2 * pad - size, strides)._replace(name=name, channels=filters)
     shapes = dict.fromkeys(["biases", *_STATISTICS * normalized], (filters,))
-    y = _finish(net, section, y, {**shapes, "weights": (filters, x.channels // groups, size, size)})
+    y = _with_weights(
+        net, section, y, {**shapes, "weights": (filters, x.channels // groups, size, size)}
+    )
     return blurred(net, section, net.activate(section, y, "logistic"))
 
 
@@ -51,7 +53,7 @@ def connected(net: Builder, section: Section, x: Blob) -> Blob:
     net.add(name, "InnerProduct", [x.name], inner_product_param=settings)
     shapes = {"biases": (outputs,), "weights": (outputs, x.values)}
     shapes |= dict.fromkeys(_STATISTICS * normalized, (outputs,))
-    y = _finish(net, section, Blob(name, outputs, 1, 1, is_flat=True), shapes)
+    y = _with_weights(net, section, Blob(name, outputs, 1, 1, is_flat=True), shapes)
     return net.activate(section, y, "logistic")
 
 
@@ -64,7 +66,7 @@ def local(net: Builder, section: Section, x: Blob) -> Blob:
     name = net.add(net.name("local"), "DarknetLocal", [x.name], convolution_param=settings)
     y = net.windows(section, x, 2 * pad - size, [stride] * 2)._replace(name=name, channels=filters)
     shapes = {"biases": (filters, *y.size), "weights": (*y.size, filters, x.channels, size, size)}
-    return net.activate(section, _finish(net, section, y, shapes), "logistic")
+    return net.activate(section, _with_weights(net, section, y, shapes), "logistic")
 
 
 def batchnorm(net: Builder, section: Section, x: Blob) -> Blob:
@@ -88,7 +90,9 @@ def blurred(net: Builder, section: Section, x: Blob) -> Blob:
     return net.windows(section, x, 2 * pad - size, strides).named(name)
 
 
-def _finish(net: Builder, section: Section, x: Blob, shapes: dict[str, tuple[int, ...]]) -> Blob:
+def _with_weights(
+    net: Builder, section: Section, x: Blob, shapes: dict[str, tuple[int, ...]]
+) -> Blob:
     """Note the weights of the layer that made x, and normalise x if they include statistics."""
     y = _normalized(net, x) if "scales" in shapes else x
 

@@ -114,7 +114,7 @@ def _leveldb_store(folder: Path, name: Path) -> Iterator[_Commit]:
             raise _cannot_write(name, error.strerror) from None
 
     yield commit
-    writer.finish()
+    writer.write_manifest()
 
 
 def _cannot_write(name: Path, cause: object) -> FileError:

@@ -6,7 +6,6 @@ whose inputs are all constant, and a rule writes the layers of each of the other
 
 from __future__ import annotations
 
-import difflib
 import enum
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
 
-from recaffe.errors import DefinitionError, UsageError
+from recaffe.errors import DefinitionError, UsageError, suggestion
 from recaffe.formats.caffe.schema import pb
 from recaffe.formats.draft.arranging import as_value
 from recaffe.formats.draft.model import Draft, NoExactForm, Value
@@ -79,8 +78,7 @@ def _tensor_named(graph: GraphProto, name: str, origin: str) -> str:
     tensors |= {tensor: tensor for node in graph.node for tensor in node.output}
     if name and name in tensors:
         return str(tensors[name])
-    nearest = difflib.get_close_matches(name, tensors, 1)
-    advice = f"; did you mean {nearest[0]!r}?" if nearest else ""
+    advice = suggestion(name, tensors)
     raise UsageError(f"{origin}: no tensor, node or module is called {name!r}{advice}")
 
 

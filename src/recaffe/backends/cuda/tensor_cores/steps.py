@@ -6,7 +6,7 @@ import functools
 
 from recaffe.backends.cuda import own_ops
 from recaffe.backends.cuda.tensor_cores.product import Product
-from recaffe.backends.gpu.templates import grouped, seen_through
+from recaffe.backends.gpu.templates import batched, grouped, seen_through
 from recaffe.backends.gpu.walk import Epilogue, unfuse
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.scalar import ExpressionBuilder, Instruction
@@ -18,7 +18,7 @@ def as_product(step: Step) -> Product:
     if scales:
         epilogue = _after_scaling(epilogue, *scales)
     if not isinstance(op, own_ops.Implicit | own_ops.Pointwise):
-        return Product(_batched(a), _batched(b), seen_through(epilogue, _batched))
+        return Product(batched(a), batched(b), seen_through(epilogue, batched))
     by_group = functools.partial(_by_group, groups=b.shape[0])
     image, epilogue = by_group(a), seen_through(epilogue, by_group)
     if isinstance(op, own_ops.Implicit) and op.window.kernel:
@@ -30,12 +30,6 @@ def as_product(step: Step) -> Product:
         ones = (1,) * (len(a.shape) - 2)
         return Product(image, b, epilogue, own_ops.dense_window(ones, ones))
     return Product(rows, b, epilogue)
-
-
-def _batched(view: View) -> View:
-    if len(view.shape) == 3:
-        return view
-    return view._replace(shape=(1, *view.shape), strides=(0, *view.strides))
 
 
 def _by_group(image: View, groups: int) -> View:

@@ -31,7 +31,7 @@ class LevelDbWriter:
         bounds = stored_key(smallest, number), stored_key(largest, number)
         self._tables.append(manifest.Table(level, number, size, *bounds))
 
-    def finish(self) -> None:
+    def write_manifest(self) -> None:
         number = self._next_number()
         manifest.write(self._folder, self._tables, next_file=number, last_sequence=number)
 
