@@ -41,7 +41,7 @@ def set_solver_rank(rank: int) -> None:
 
 
 def set_multiprocess(multiprocess: bool) -> None:
-    """Nothing to set: ranks are always processes."""
+    """Accept pycaffe's switch, which changes nothing: ranks are always processes."""
 
 
 def has_nccl() -> bool:

@@ -21,7 +21,7 @@ class _Mode(NamedTuple):
 
 
 class _Modes(threading.local):
-    """Each thread has its own mode, as in Caffe, but starts from the main thread's."""
+    """The mode of each thread. As in Caffe it is its own, but it starts as the main thread's."""
 
     mode = _Mode()
 

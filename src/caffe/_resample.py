@@ -16,14 +16,14 @@ _PREFILTER_RADIUS = 24  # the slowest tail, of order 5, has fallen to 1e-9 by he
 
 
 def resize_axis(image: NDArray[Any], axis: int, size: int, order: int) -> NDArray[Any]:
-    """scikit-image's rule: pixels are areas, and a Gaussian precedes shrinking."""
+    """Resize one axis as scikit-image does: pixels are areas, and shrinking smooths first."""
     factor = image.shape[axis] / size
     positions = (np.arange(size, dtype=np.float64) + 0.5) * factor - 0.5
     return _sample(image, axis, positions, order, _gaussian((factor - 1) / 2))
 
 
 def zoom_axis(image: NDArray[Any], axis: int, size: int, order: int) -> NDArray[Any]:
-    """SciPy's rule: the first and last pixels keep their places, and nothing is smoothed."""
+    """Resize one axis as SciPy does: the end pixels keep their places, with no smoothing."""
     step = (image.shape[axis] - 1) / max(size - 1, 1)
     return _sample(image, axis, np.arange(size, dtype=np.float64) * step, order, np.ones(1))
 

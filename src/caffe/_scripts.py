@@ -33,7 +33,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def net_keywords(flags: argparse.Namespace) -> dict[str, Any]:
-    """For Classifier or Detector. Also sets the mode."""
+    """The keywords for Classifier or Detector that the flags give. Also sets the mode."""
     if flags.gpu:
         set_mode_gpu()
     return {

@@ -60,7 +60,7 @@ class ImageNet(Net):
 
 
 class Classifier(ImageNet):
-    """Images are resized to `image_dims`, by default the input's size, and then cropped.
+    """Scores whole images, resized to `image_dims` (by default the input's size) and cropped.
 
     The other arguments are those of `caffe.io.Transformer`, and keywords those of `Net`.
     """

@@ -16,8 +16,9 @@ from recaffe.formats.files import PathLike
 
 
 class Detector(ImageNet):
-    """A window is (ymin, xmin, ymax, xmax). A border of `context_pad` input pixels surrounds it.
+    """Scores windows of images, as R-CNN does.
 
+    A window is (ymin, xmin, ymax, xmax). A border of `context_pad` input pixels surrounds it.
     The other arguments are those of `caffe.io.Transformer`, and keywords those of `Net`.
     """
 

@@ -51,7 +51,7 @@ class Function:
 
 
 class _NoSuchTop(KeyError, AttributeError):
-    """pycaffe raises KeyError; `hasattr`, `copy` and `pickle` need AttributeError."""
+    """An unknown name: a KeyError as in pycaffe, and an AttributeError for `hasattr` and `copy`."""
 
 
 class NetSpec:

@@ -35,22 +35,23 @@ _CALL = "call Net(definition, caffe.TEST, weights=file)"
 
 
 class UnknownLayerError(UsageError, ValueError):
-    """pycaffe raises ValueError for a `start` or `end` that names no layer."""
+    """A `start` or `end` that names no layer. A ValueError, as in pycaffe."""
 
 
 class UnknownBlobError(UsageError, KeyError):
-    """pycaffe raises KeyError for a name that is no blob's."""
+    """A name that is no blob's. A KeyError, as in pycaffe."""
 
     __str__ = UsageError.__str__  # KeyError's would quote the message.
 
 
 class ArrayShapeError(ShapeError, ValueError):
-    """pycaffe raises NumPy's ValueError for an array that does not fit its blob."""
+    """An array that does not fit its blob. A ValueError, as in pycaffe."""
 
 
 class Net:
-    """`Net(definition, phase, weights=file)`, or in the old order `Net(definition, file, phase)`.
+    """A net to run from Python, with its blobs, layers and weights by name.
 
+    Call `Net(definition, phase, weights=file)`, or in the old order `Net(definition, file, phase)`.
     The net stays on the device that it was made on until `to` moves it.
     """
 
@@ -210,7 +211,7 @@ class Net:
         diffs: Sequence[str] | None = None,
         **arrays: ArrayLike,
     ) -> tuple[Arrays, Arrays]:
-        """Likewise with `backward`. Keywords give inputs, and the diffs of outputs."""
+        """`forward_all` with a `backward` after each batch. Keywords give inputs and top diffs."""
         data, gradients = _Collector(), _Collector()
         for count, batch in self._batches(arrays):
             inputs = {name: batch[name] for name in batch if name not in self.outputs}
@@ -282,7 +283,10 @@ class Net:
         asked: Sequence[str],
         start: str | None,
     ) -> None:
-        """A net that trains is run backward for its weights, so its inputs' zeros are no news."""
+        """Warn, once, of returned diffs that are zero for want of `force_backward`.
+
+        A net that trains is run backward for its weights, so its inputs' zeros are no news.
+        """
         net = self._net
         active = [wired for wired in net.layers[first : last + 1] if wired.needs_backward]
         if net.definition.force_backward:

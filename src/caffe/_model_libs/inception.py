@@ -67,7 +67,7 @@ def InceptionV3Body(
     """Inception v3 after the top `from_layer`. `output_pred` adds its 1,008 scores."""
 
     def forked(bottom: str, name: str) -> Top:
-        """The last two modules' towers end in a 1x3 beside a 3x1."""
+        """A 1x3 beside a 3x1, joined, in which the last two modules' towers end."""
         pair = _named([_conv(384, 1, 3), _conv(384, 3, 1)])
         sides = [InceptionTower(net, bottom, name, [step], **bn_param) for step in pair]
         joined: Top = L.Concat(*sides, axis=1)

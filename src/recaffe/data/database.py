@@ -18,7 +18,7 @@ from recaffe.vision.decode import Decoder
 
 
 class DatabaseImages(Images):
-    """`channels` is what encoded records are decoded to: 1, 3, or None for what they store."""
+    """The records of an LMDB or LevelDB. Encoded ones get `channels`: 1, 3, or None as stored."""
 
     def __init__(self, path: PathLike, channels: int | None = None) -> None:
         self._database = open_database(path)

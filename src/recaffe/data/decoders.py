@@ -32,7 +32,10 @@ _START = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); impor
 
 
 class Decoders:
-    """Any thread may call it. Workers start as calls overlap, and end when it is dropped."""
+    """Decodes images in worker processes, for any thread.
+
+    Workers start as calls overlap, and end when it is dropped.
+    """
 
     def __init__(self) -> None:
         self._process, self._pictures = os.getpid(), 0

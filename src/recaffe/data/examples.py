@@ -17,7 +17,7 @@ _DATABASE_FILES = ("data.mdb", "CURRENT")
 
 
 def spread(total: int, most: int) -> list[int]:
-    """Sets are often sorted by class, so their first records would not do."""
+    """Up to `most` evenly spaced indices, since sets are often sorted by class."""
     count = min(total, most)
     return [index * total // count for index in range(count)]
 

@@ -15,7 +15,7 @@ from recaffe.vision.decode import Decoder
 
 
 class ListedImages(Images):
-    """Every file is looked for at the start, not hours into training."""
+    """The images that a list names. All are looked for at the start, not hours into training."""
 
     def __init__(self, listing: ImageList, decoder: Decoder) -> None:
         self._listing, self._decoder, self._elsewhere = listing, decoder, Decoders()

@@ -15,7 +15,10 @@ from recaffe.errors import RecaffeError
 
 
 def map_on_processes(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """For long work. Each process gets one copy of `function`, and what it logs is logged here."""
+    """Each item's result, in order, from worker processes. For long work.
+
+    Each process gets one copy of `function`, and what it logs is logged here.
+    """
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 

@@ -11,7 +11,10 @@ from recaffe.errors import DataError
 
 
 class RecordLoader(Loader):
-    """`prepare` gives a record's arrays. `advice` says how to make records of one size."""
+    """Batches of the arrays that `prepare` makes of each record.
+
+    `advice` says how to make records of one size.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,7 @@ class RecordLoader(Loader):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the first record's first array."""
+        """The shape of the first record's first array."""
         return self._layout[0][0]
 
     def layout(self, batch_size: int) -> list[tuple[tuple[int, ...], str]]:

@@ -22,7 +22,7 @@ Spread: TypeAlias = Callable[[Callable[[slice], list[Any]], int], list[Any]]
 
 
 class Schedule(NamedTuple):
-    """A job loads `batches` at once, and `ahead` jobs run in the background.
+    """How a source loads: `batches` to a job, with `ahead` jobs in the background.
 
     With none ahead, the consumer loads them itself: a thread costs more than a cheap batch does,
     because it competes with the step for the GIL.
@@ -56,7 +56,7 @@ class Loader(ABC):
 
 
 class Source:
-    """`next(source)` is a batch. Of `world` processes, each takes every `world`-th sample.
+    """An endless stream of batches. Of `world` processes, each takes every `world`-th sample.
 
     Threads start with the first batch, and end when the source is dropped.
     """
@@ -149,7 +149,7 @@ def _serially(function: Callable[[slice], list[Any]], count: int) -> list[Any]:
 
 
 class _Prefetcher:
-    """A few threads assemble batches, so the decoders have work while one is being stacked."""
+    """Assembles batches on a few threads, so the decoders have work while one is stacked."""
 
     def __init__(self, ahead: int) -> None:
         self.process = os.getpid()

@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 def map_on_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Starts at once, but scales only as far as the work releases the GIL."""
+    """Each item's result, in order, from threads: quick to start, but held back by the GIL."""
     if thread_count() == 1:
         return map(function, items)
     return map_on(ThreadPoolExecutor(thread_count(), "recaffe-map"), function, items)
@@ -38,7 +38,7 @@ def map_on(
 def _submitted(
     pool: Executor, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[Future[Result]]:
-    """An error of `items` itself waits its turn, so that the results before it are not lost."""
+    """A future for each item. An error of `items` waits its turn, so no result is lost."""
     try:
         for item in items:
             yield pool.submit(function, item)

@@ -15,7 +15,7 @@ class Waiting:
         self._waited, self._batches, self._has_told = 0.0, 0, False
 
     def note(self, asked: float, given: float) -> tuple[float, float] | None:
-        """Takes a batch's two times. Once, it gives the share of time lost and batches a second."""
+        """Count a batch's wait. Once, it gives the share of time lost and batches a second."""
         if self._since is None or self._has_told:
             self._since = given
             return None

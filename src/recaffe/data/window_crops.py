@@ -152,5 +152,5 @@ class WindowLoader(Loader):
 
 
 def _round(value: np.floating[Any]) -> int:
-    """Halves go away from zero."""
+    """Round as C does, with halves away from zero."""
     return int(math.copysign(math.floor(abs(float(value)) + 0.5), value))

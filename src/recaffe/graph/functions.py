@@ -62,12 +62,12 @@ def sign(x: Tensor) -> Tensor:
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
-    """NaN wins. At a tie the gradient goes to `a`."""
+    """The larger of each pair. NaN wins, and at a tie the gradient goes to `a`."""
     return elementwise("max", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
-    """NaN wins. At a tie the gradient goes to `a`."""
+    """The smaller of each pair. NaN wins, and at a tie the gradient goes to `a`."""
     return elementwise("min", a, b)
 
 
@@ -129,7 +129,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def convolution(x: Tensor, weights: Tensor, window: Window, groups: int, size: Shape) -> Tensor:
-    """`size` is the spatial shape of the result."""
+    """Slide `weights` over `x`, giving a result of the spatial shape `size`."""
     if x.ndim != weights.ndim or x.shape[1] != weights.shape[1] * groups:
         raise ShapeMismatch(f"cannot convolve {x.shape} with {weights.shape} in {groups} group(s)")
     shape = (x.shape[0], weights.shape[0], *size)

@@ -128,7 +128,10 @@ class HostLayer(Layer):
 
     @abstractmethod
     def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
-        """Arrays of float32 or uint8. `bottoms` are only to be read, and only during the call."""
+        """Do the host's part, giving arrays of float32 or uint8.
+
+        `bottoms` are only to be read, and only during the call.
+        """
 
     def position(self) -> Any:
         """JSON from which `seek` continues exactly, or None if there is nothing to save."""

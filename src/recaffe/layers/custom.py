@@ -56,7 +56,7 @@ def tracing() -> Tracing:
 
 
 class Custom(Layer):
-    """The tops are `function(*bottoms, **settings)`."""
+    """A user's layer, whose tops are `function(*bottoms, **settings)`."""
 
     top_count = (1, MANY)
     function: ClassVar[Callable[..., Any]]

@@ -15,7 +15,7 @@ _TYPES = ("bilinear", "constant", "gaussian", "msra", "positive_unitball", "unif
 
 
 def check_filler(filler: Message, shape: Shape) -> None:
-    """Filling is put off until the values are needed, so mistakes are sought beforehand."""
+    """Refuse a filler's mistakes now, since filling is put off until the values are needed."""
     kind = filler.type
     if kind not in _TYPES:
         raise DefinitionError(f"there is no filler {kind!r}; choose one of {', '.join(_TYPES)}")

@@ -41,7 +41,7 @@ class Epilogue:
         return [Weight(() if self._prelu.channel_shared else (channels,), filler)]
 
     def __call__(self, y: Tensor, axis: int, addend: Tensor, slopes: Tensor) -> Tensor:
-        """Given the layer's last bottom and last weight, which it may not need."""
+        """Apply it to `y`, given the layer's last bottom and last weight, which it may not need."""
         if self.adds:
             if addend.shape != y.shape:
                 raise ShapeError(f"cannot add the second bottom {addend.shape} to {y.shape}")

@@ -41,7 +41,7 @@ def pooled_size(spatial: Shape, window: Window, round_up: bool = True) -> Shape:
 
 
 def average_pool(x: Tensor, window: Window, size: Shape, count_padding: bool = True) -> Tensor:
-    """The divisor counts padding, but not what overhangs it. An empty window gives 0."""
+    """The mean of each window, or 0 if it is empty. Padding counts, but not what overhangs it."""
     if window.kernel == x.shape[2:] and not any(window.pad):
         return x.sum(range(2, x.ndim)) * (1 / math.prod(window.kernel))
     lengths = []

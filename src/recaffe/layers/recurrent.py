@@ -50,7 +50,10 @@ class LSTMUnit(Layer):
 
 
 class Recurrent(Layer):
-    """Bottoms: x (T, N, ...), cont (T, N), perhaps a static input (N, ...), then exposed states."""
+    """A layer that repeats `step` over time.
+
+    Bottoms: x (T, N, ...), cont (T, N), perhaps a static input (N, ...), then exposed states.
+    """
 
     # The hidden state comes first.
     states: ClassVar[tuple[str, ...]]

@@ -22,7 +22,10 @@ _KINDS = {
 
 
 class Settings:
-    """Each has the type of its annotation, or else of its default. A tuple repeats."""
+    """A custom layer's settings, from its function's keywords.
+
+    Each has the type of its annotation, or else of its default. A tuple repeats.
+    """
 
     def __init__(
         self, block: str, function: Callable[..., Any], arguments: Sequence[inspect.Parameter]

@@ -36,7 +36,7 @@ def uncalibrated(origin: str) -> UsageError:
 
 
 def named_ranges(layers: Sequence[WiredLayer], path: PathLike) -> dict[str, Range]:
-    """From a file that the user chose, whatever weights it was measured with."""
+    """The ranges in a file that the user chose, whatever weights it was measured with."""
     return _for_these(layers, read_calibration(path).ranges, path)
 
 

@@ -107,7 +107,7 @@ def detection_blob(images: Sequence[NDArray[Any]]) -> NDArray[np.float32]:
 def detection_rows(
     image: int, labels: NDArray[Any], scores: Floats, boxes: Floats
 ) -> NDArray[np.float32]:
-    """Class by class, and otherwise in the given order."""
+    """One image's rows of a detection blob: class by class, and otherwise in the given order."""
     rows = np.empty((len(labels), DETECTION_WIDTH), np.float32)
     rows[:, 0], rows[:, 1], rows[:, 2], rows[:, DETECTION_BOX] = image, labels, scores, boxes
     return rows[np.argsort(labels, kind="stable")]

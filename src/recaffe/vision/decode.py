@@ -73,7 +73,7 @@ class Decoder:
         self._warned: set[str] = set()
 
     def read(self, path: PathLike, contents: bytes | None = None) -> Pixels:
-        """A file, whose `contents` the caller may already have. Errors name it."""
+        """Decode a file, whose `contents` the caller may already have. Errors name it."""
         contents = contents or read_bytes(path, "image")
         with _explained(path):
             return self.decode(contents, path)
@@ -104,7 +104,7 @@ class Decoder:
         return resize(pixels, *self.size) if self.size else pixels
 
     def decode(self, contents: bytes, name: object) -> Pixels:
-        """`name` is for warnings. An error gives the cause alone, for the caller to place."""
+        """Decode a file's contents. `name` is for warnings; an error gives the cause alone."""
         return self.decode_fully(contents, name).pixels
 
     def decode_fully(self, contents: bytes, name: object) -> Decoded:
@@ -221,7 +221,7 @@ def _is_turned(image: "Image") -> bool:
 
 
 def _array_planes(image: NDArray[Any], channels: int, is_rgb: bool) -> Pixels:
-    """A view wherever that is possible."""
+    """An array of (height, width[, channels]) as BGR or grey planes, if possible a view."""
     is_picture = image.ndim == 2 or (image.ndim == 3 and image.shape[2] in (1, 3, 4))
     if image.dtype != np.uint8 or not is_picture or not image.size:
         raise UsageError(

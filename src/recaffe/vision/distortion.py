@@ -20,7 +20,10 @@ def check_distortion(settings: Message) -> None:
 
 
 def distort(image: Pixels, settings: Message, random: np.random.Generator) -> Pixels:
-    """Planar BGR or grey. Contrast changes before saturation and hue, or after, equally often."""
+    """Change the brightness, contrast, saturation and hue of planar BGR or grey, at random.
+
+    Contrast changes before saturation and hue, or after, equally often.
+    """
 
     def draw(chance: float, low: float, high: float, neutral: float) -> float:
         return random.uniform(low, high) if random.random() < chance else neutral

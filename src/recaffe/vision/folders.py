@@ -12,7 +12,7 @@ from recaffe.vision.decode import ENCODINGS
 
 
 def is_image(path: PathLike) -> bool:
-    """Whether it is named as one."""
+    """Whether a file is named as an image."""
     return Path(path).suffix[1:].lower() in ENCODINGS
 
 

@@ -14,7 +14,7 @@ _MOST_PIXELS = 1 << 18
 
 
 def open_plain(contents: bytes) -> Image.Image | None:
-    """A small grey or RGB image. None for any other, and for a damaged one."""
+    """Decode a small grey or RGB PNG. None for any other file, and for a damaged one."""
     mode = _MODES.get(contents[24:29]) if contents.startswith(_START) else None
     if mode is None:
         return None

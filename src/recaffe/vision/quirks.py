@@ -9,7 +9,7 @@ from PIL.ImageFile import ImageFile
 
 
 def maxval_of(image: ImageFile) -> int:
-    """That of a PGM or PPM file whose values Pillow would scale, and else 0."""
+    """The maxval of a PGM or PPM file whose values Pillow would scale, and else 0."""
     if image.format != "PPM" or image.mode == "1":
         return 0
     settings = image.tile[0][3]
@@ -17,8 +17,9 @@ def maxval_of(image: ImageFile) -> int:
 
 
 def read_netpbm(image: ImageFile, contents: bytes, maxval: int) -> Image.Image:
-    """Bytes are taken as they are, whatever the maxval, so that a mask keeps its class ids.
+    """Decode a PGM or PPM file as OpenCV does.
 
+    Bytes are taken as they are, whatever the maxval, so that a mask keeps its class ids.
     Only text with a maxval below 256 is scaled, and that rounds down.
     """
     codec, _, start, _ = image.tile[0]
@@ -34,7 +35,7 @@ def read_netpbm(image: ImageFile, contents: bytes, maxval: int) -> Image.Image:
 
 
 def with_opencvs_colours(image: Image.Image, storage: object) -> Image.Image:
-    """Where a format's decoder in OpenCV gives other colours than Pillow's."""
+    """The image in OpenCV's colours, for the formats in which Pillow's differ."""
     rawmode = storage[0] if isinstance(storage, tuple) and storage else None
     if image.format == "BMP" and rawmode in ("BGR;15", "BGR;16"):
         kept = np.array([0xF8, 0xF8 if rawmode == "BGR;15" else 0xFC, 0xF8], np.uint8)

@@ -24,7 +24,10 @@ def run(
     affine: NDArray[np.float32],
     packing: int,
 ) -> None:
-    """`packing` is 1 or -1 where a pixel's three bytes lie together, in order or reversed."""
+    """Resize `image` into `target` by the compiled kernel.
+
+    `packing` is 1 or -1 where a pixel's three bytes lie together, in order or reversed.
+    """
     channels, height, width = target.shape
     addresses = [array.ctypes.data for array in (image, target, rows, columns, affine)]
     native = routine(_resize_bytes, 10, channels, packing, target.dtype.name)
@@ -32,7 +35,7 @@ def run(
 
 
 def _resize_bytes(k: Builder, *arguments: Any) -> None:
-    """A vector of outputs at a time, in OpenCV's integer arithmetic."""
+    """Write the resize's code: a vector of outputs at a time, in OpenCV's integer arithmetic."""
     image, target, rows, columns, affine, height, width, *steps, channels, packing, dtype = (
         arguments
     )

@@ -14,7 +14,7 @@ from recaffe.vision.boxes import Floats, Indices
 
 
 class Candidates(NamedTuple):
-    """Boxes are (centre x, centre y, width, height), as fractions of the net's input."""
+    """Detections before suppression. Boxes are centres and sides, in fractions of the input."""
 
     boxes: Floats
     scores: Floats

@@ -24,7 +24,7 @@ _WHOLE = 64
 
 
 class Transfers:
-    """Each method returns whether it took the copy on."""
+    """Copies between arrays and views by kernels. Each method returns whether it did the copy."""
 
     def __init__(self, machine: Machine, jit: Jit, pool: ThreadPool) -> None:
         self._machine, self._jit, self._pool = machine, jit, pool

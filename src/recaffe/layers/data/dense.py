@@ -24,7 +24,10 @@ from recaffe.vision.resize import resize
 
 
 class _LabelledPixels(SourceLayer):
-    """The host resizes, crops and mirrors an image with its labels. The device does the rest."""
+    """A source of images with a label for each pixel.
+
+    The host resizes, crops and mirrors an image with its labels. The device does the rest.
+    """
 
     top_count = (2, 2)
 
@@ -56,7 +59,7 @@ class _LabelledPixels(SourceLayer):
         return self._decoders[is_labels].read(path)
 
     def sized(self, image: Pixels, labels: Pixels, mode: str) -> tuple[Pixels, Pixels]:
-        """Both at the layer's size. `mode` says how to resize the labels."""
+        """An image and its labels at the layer's size. `mode` says how to resize the labels."""
         if self._size:
             return resize(image, *self._size), interpolate(labels, *self._size, mode)
         if image.shape[1:] != labels.shape[1:]:
@@ -73,7 +76,7 @@ class _LabelledPixels(SourceLayer):
     def cropped(
         self, images: Batch, size: tuple[int, int] | None, random: np.random.Generator
     ) -> Batch:
-        """Cut and mirrored together, as `transform_param` says."""
+        """An image and its labels, cut and mirrored together as `transform_param` says."""
         where = {
             "anywhere": self.context.training,
             "mirror": self.definition.transform_param.mirror,

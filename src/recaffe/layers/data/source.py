@@ -80,7 +80,7 @@ class SourceLayer(HostLayer):
         self.source.position = position
 
     def root_folder(self, settings: Message) -> str:
-        """Found as a source is. It may also be a prefix of names, or nothing."""
+        """The `root_folder`, found as a source is. It may also be a prefix of names, or nothing."""
         root = str(settings.root_folder)
         if not root or os.path.exists(root):
             return root

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def size_setting(settings: Message, height: str, width: str) -> tuple[int, int] | None:
-    """Two fields that are given together or not at all."""
+    """The size in two fields, which are given together or not at all."""
     size = getattr(settings, height), getattr(settings, width)
     if any(size) and not all(size):
         raise DefinitionError(f"give both {height} and {width}, or neither")
@@ -57,7 +57,7 @@ def read_mean(settings: Message, channels: int, folder: Path | None) -> NDArray[
 
 
 class Transform:
-    """For images that are stored as `shape`, the first of which `origin` names."""
+    """`transform_param` in ops, for images stored as `shape`. `origin` names the first."""
 
     def __init__(self, settings: Message, context: Context, shape: Shape, origin: str) -> None:
         self.geometry = Geometry(
@@ -83,7 +83,7 @@ class Transform:
     def after_the_host(
         cls, settings: Message, context: Context, shape: Shape, origin: str
     ) -> Transform:
-        """For images that the host has cut to `shape`. A larger mean image gives its centre."""
+        """The transform of images that the host has cut to `shape`. A larger mean is centred."""
         uncut = copy.deepcopy(settings)
         for field in ("crop_size", "mean_file", "mean_value"):
             uncut.ClearField(field)
@@ -101,7 +101,10 @@ class Transform:
         return transform
 
     def __call__(self, images: Tensor, placements: Tensor | None) -> Tensor:
-        """`placements` has each crop's top and left, and 1 to mirror it. Without, it is centred."""
+        """Resize, crop, mirror and normalise a batch.
+
+        `placements` has each crop's top and left, and 1 to mirror it. Without, it is centred.
+        """
         size = self.geometry.resize or images.shape[2:]
         crop = self.geometry.crop or size
         corner = [(whole - part) // 2 for whole, part in zip(size, crop, strict=True)]

@@ -145,7 +145,7 @@ class Augmenter:
     def _sampled(
         self, image: Pixels, labels: Floats, random: np.random.Generator
     ) -> tuple[Pixels, Floats]:
-        """Only the part of the expanded image that the crop shows is ever made."""
+        """A sampled crop of the expanded image, and its labels. Only that part is ever made."""
         expansion, size = self._settings.expand_param, np.array(image.shape[:0:-1])
         start, sides = np.zeros(2, int), size
         if expansion.max_expand_ratio >= 1.01 and random.random() < expansion.prob:

@@ -25,7 +25,7 @@ def face_boxes(settings: Message) -> Floats:
 
 
 def fixed_boxes(settings: Message) -> Floats:
-    """The same for `fixed_size` and `density`, which FaceBoxes' ports and OpenVINO have."""
+    """A cell's boxes for `fixed_size` and `density`, as in FaceBoxes' ports and OpenVINO."""
     sizes, ratios = settings.fixed_size, list(settings.fixed_ratio) or [1.0]
     numbers = [*sizes, *ratios, *settings.density]
     if len(settings.density) != len(sizes) or not all(0 < n < math.inf for n in numbers):

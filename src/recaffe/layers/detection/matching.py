@@ -49,7 +49,7 @@ def match(boxes: Floats, objects: Floats, settings: Message) -> tuple[Indices, F
 
 
 class Targets(NamedTuple):
-    """For one image. `offsets` and `weights` are (P, boxes a prior, 4), and `classes` (P)."""
+    """What one image teaches: `offsets` and `weights` (P, boxes a prior, 4), and `classes` (P)."""
 
     offsets: NDArray[np.float32]
     weights: NDArray[np.float32]

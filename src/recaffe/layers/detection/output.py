@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class _Detections(HostLayer):
-    """The top is (1, 1, count, 7): image, class, score, left, top, right and bottom."""
+    """A layer whose top is (1, 1, count, 7): image, class, score, left, top, right and bottom."""
 
     differentiable_bottoms = 0
     shapes_vary = True

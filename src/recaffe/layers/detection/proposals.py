@@ -88,7 +88,7 @@ class Proposal(HostLayer):
 
 @register("SimplerNMS")
 class SimplerNMS(Proposal):
-    """clCaffe's name for it. That drops the fractions of the image's size and scale."""
+    """clCaffe's Proposal, which drops the fractions of the image's size and scale."""
 
     def read_settings(self) -> Message:
         given = self.definition.simpler_nms_param

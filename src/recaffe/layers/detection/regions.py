@@ -27,12 +27,15 @@ _FAR = 1 << 22
 
 
 def _rounded(values: Floats) -> Floats:
-    """Halves go away from zero, as in C."""
+    """Round as C does, with halves away from zero."""
     return np.trunc(values + np.copysign(0.5, values, dtype=np.float64)).astype(np.float32)
 
 
 class _RegionPooling(HostLayer):
-    """The host gives, for each spatial axis, the bins' starts and ends as (2, regions, bins)."""
+    """Pooling of regions into bins, whose starts and ends the host gives.
+
+    They are (2, regions, bins) for each spatial axis.
+    """
 
     bottom_count = (2, 2)
     host_bottoms = (1,)
@@ -113,7 +116,7 @@ class ROIPooling(_RegionPooling):
         return [*super().expected_results(shapes), *[((1,), "float32")] * len(self.bins)]
 
     def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
-        """After the edges come, for each axis, the window sizes that its bins need."""
+        """The bins' edges and then, for each axis, the window sizes that its bins need."""
         edges = super().call_host(bottoms)
         levels = [int((end - start).max(initial=1)).bit_length() for start, end in edges]
         return [*edges, *(2 ** np.arange(count, dtype=np.float32) for count in levels)]

@@ -67,7 +67,7 @@ class _YoloOutput(HostLayer):
 
     @abstractmethod
     def select(self, values: Floats, index: int) -> Candidates:
-        """From one image's (height, width, channels) of bottom `index`."""
+        """The candidates in one image's (height, width, channels) of bottom `index`."""
 
     def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
         return [((1, 1, 1, 7), "float32")]

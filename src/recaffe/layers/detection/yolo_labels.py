@@ -18,7 +18,7 @@ MOBILENET_YOLO, CAFFE_YOLOV2, INTEL = "MobileNet-YOLO", "caffe-yolov2", "Intel C
 
 
 class Objects(NamedTuple):
-    """One image's. Boxes are centres and sides, in fractions of it."""
+    """The labelled objects of one image. Boxes are centres and sides, in fractions of it."""
 
     classes: Indices
     boxes: Floats

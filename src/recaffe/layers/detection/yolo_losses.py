@@ -85,7 +85,7 @@ class _Image(NamedTuple):
 
 
 class _YoloLoss(HostLayer):
-    """The host chooses each prediction's target, and how hard it is pulled there."""
+    """A loss for which the host chooses each prediction's target, and how hard it is pulled."""
 
     bottom_count = (2, 2)
     host_bottoms = (0, 1)
@@ -97,7 +97,10 @@ class _YoloLoss(HostLayer):
 
     @abstractmethod
     def assign(self, image: _Image, objects: Objects) -> None:
-        """Given pulls of 1 on the beliefs that no object is near, and targets of 0."""
+        """Set the targets and pulls of an image's objects.
+
+        They begin as targets of 0, with pulls of 1 on the beliefs that no object is near.
+        """
 
     def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
         shape = head_shape(shapes[0], self.settings.num, self.settings.num_class)

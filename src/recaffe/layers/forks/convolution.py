@@ -39,7 +39,7 @@ def _clip_window(settings: Message, shape: Shape, temporal_pad: int = 0) -> Wind
 
 
 class _OverClips(Windowed):
-    """Reads `convolution3d_param`. The bias is (1, 1, 1, 1, num_output), as C3D stores it."""
+    """C3D's layer over clips, by `convolution3d_param`. Its bias is (1, 1, 1, 1, num_output)."""
 
     def read_settings(self, shape: Shape) -> Message:
         given = self.definition.convolution3d_param

@@ -23,7 +23,7 @@ class Taps(NamedTuple):
 
 
 def interpolation_taps(settings: Message, axis: int, length: int) -> Taps:
-    """Those of the spatial axis number `axis`, which has `length` places in the bottom."""
+    """The taps of spatial axis number `axis`, which has `length` places in the bottom."""
     size = settings.size[axis] if settings.size else math.floor(length * settings.scale[axis])
     if min(size, length) < 1:
         raise ShapeError(f"an axis of {length} cannot be resized to {size}")

@@ -39,7 +39,10 @@ class _Exported(NamedTuple):
 
 
 class Blob:
-    """`data` and `diff` are writable float32 views in Caffe's axis order, on every device."""
+    """A named array of a net: a shape, with data and a diff.
+
+    `data` and `diff` are writable float32 views in Caffe's axis order, on every device.
+    """
 
     def __init__(
         self, name: str, data: SyncedMemory, diff: SyncedMemory, shape: Shape = (0,)
@@ -88,7 +91,7 @@ class Blob:
 
     @property
     def dlpack_diff(self) -> _Exported:
-        """The same for `diff`."""
+        """The diff, for another library's `from_dlpack`."""
         return _Exported(self.diff_memory, self.shape)
 
     @property

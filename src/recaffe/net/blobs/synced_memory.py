@@ -22,11 +22,11 @@ Head = Literal["device", "both", "host"]
 
 
 class _Share:
-    """Held by every tensor of another library that lies on the device's copy."""
+    """A token that lives as long as another library has a tensor on the device's copy."""
 
 
 class WeightStamp:
-    """Changes whenever one of a net's weights may have, so that its plans need not ask each."""
+    """A counter of possible changes to a net's weights, so that its plans need not ask each."""
 
     __slots__ = ("value",)
 
@@ -85,7 +85,7 @@ class SyncedMemory:
         return self._mirror.lend(for_ever)[: flat.size].reshape(shape)
 
     def export(self, shape: Shape, request: dict[str, Any]) -> Any:
-        """As `lend`, but a DLPack capsule, and of the device's memory where that is possible."""
+        """A DLPack capsule, watched as `lend`'s views are, and on the device where possible."""
         if self.backend.dlpack_device is None:
             return self.lend(shape).__dlpack__(**request)
         share = (self._share and self._share()) or _Share()
@@ -111,7 +111,7 @@ class SyncedMemory:
         return array
 
     def start_copy(self, shape: Shape) -> Callable[[], NDArray[Any]]:
-        """As `copy`, but the device is waited for only when the returned function is called."""
+        """Begin a `copy`, and return a function that waits for the device and gives the array."""
         view = self._device
         if self._share or self._head != "device" or view is None or view.shape != shape:
             ready = self.copy(shape)

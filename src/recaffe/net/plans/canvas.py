@@ -42,7 +42,10 @@ class Canvases:
         inputs: Sequence[View],
         memories: Sequence[SyncedMemory],
     ) -> Program:
-        """As `compiler.compile`. A run may overwrite what others left in the same `memories`."""
+        """A program for the function: its own, or a larger one that similar sizes share.
+
+        A run may overwrite what others left in the same `memories`.
+        """
         owner = tuple(memories)
         self._sizes_met[owner] += 1
         is_worthwhile = memories and self._sizes_met[owner] > EXACT_SIZES and _is_light(function)

@@ -8,7 +8,7 @@ from recaffe.backends.base import Timing
 
 
 def without_leftovers(timings: Sequence[Timing]) -> list[Timing]:
-    """Without a product's layer in the kernels of later ones, which only add its bias."""
+    """The timings, less a product's layer in later kernels that only add its bias."""
     products = {timing.origins for timing in timings if timing.flops and timing.origins}
     leaders = {origins[0] for origins in products}
     return [

@@ -25,7 +25,7 @@ _Stretch = tuple[int | None, ...]
 
 
 class _Unfit(Exception):
-    """An op needs the true size of an axis, as a reshape or a global sum does."""
+    """Raised for an op that needs the true size of an axis, as a reshape or a global sum does."""
 
 
 class Enlargement(NamedTuple):
@@ -77,7 +77,7 @@ def plan_enlargement(function: Function) -> Enlargement | None:
 
 
 def enlarge(function: Function, enlargement: Enlargement) -> Function:
-    """The stretched inputs must come surrounded by zeros."""
+    """The function on stretched inputs, which must come surrounded by zeros."""
     graph, stretches = Graph(), enlargement.stretches
     new = {value: graph.input(enlargement.shape(value), value.dtype) for value in function.inputs}
     true_sizes, used = graph.input((len(enlargement.true_sizes),)), 0

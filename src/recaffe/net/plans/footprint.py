@@ -17,8 +17,9 @@ _dropped: list[int] = []
 
 
 def collect_after(net: object, size: int) -> None:
-    """A net's parts refer to each other, so only the cycle collector frees them.
+    """Free the large nets that have been dropped, and watch this one of `size` bytes.
 
+    A net's parts refer to each other, so only the cycle collector frees them.
     It counts objects and not bytes, so run it when large nets have gone since the last call.
     """
     if sum(_dropped) > WORTH_CHECKING:
@@ -45,7 +46,10 @@ def least_bytes(
 
 
 def check_room(backend: Backend, needed: int, batch: int, *, is_first: bool) -> None:
-    """After a net's first pass, part of what is taken is its own, so only the total counts."""
+    """Refuse a pass that needs more bytes than the device has.
+
+    After a net's first pass, part of what is taken is its own, so only the total counts.
+    """
     if needed < WORTH_CHECKING or not (memory := backend.memory()):
         return
     if is_first and needed > memory.available:

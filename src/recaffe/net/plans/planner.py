@@ -177,11 +177,11 @@ class Planner:
         )
 
     def memories(self) -> list[SyncedMemory]:
-        """Those that belong to no blob and no layer."""
+        """The memories that belong to no blob and no layer."""
         return [self.random_key, self.loss_fault.memory, *self._saved_memories.values()]
 
     def check_before_loading(self, segment: Segment) -> None:
-        """A plan waits for its first batch, which may itself be too large to load."""
+        """Refuse a net that is too large before its first batch is loaded, which may not fit."""
         # Without inputs, the blobs still have the shapes that they were built with.
         if not self._has_planned and all(s.layer.definition.type != "Input" for s in self.layers):
             keeps_all = self.settings.keeps_everything and not self.settings.replays_steps

@@ -207,7 +207,7 @@ class Runner:
             self.replan(keeps_everything=True)
 
     def _complete_step(self) -> None:
-        """A script that runs passes of its own may build on any blob, now and after later steps."""
+        """Store what the last step skipped, since a script's own passes may build on any blob."""
         self._is_step_partial = False
         for replay in self._replays:
             replay.recover(replay.missing(), for_backward=True)
@@ -305,7 +305,7 @@ class Runner:
                 replay(memory)
 
     def _weigh_resized_losses(self, chosen: Pass) -> None:
-        """A loss's diff is its weight. Caffe lets it fall to zero when the blob grows."""
+        """Refill a resized loss's diff with its weight, which Caffe lets fall to zero."""
         for blob, shape in chosen.shapes:
             if blob in self._weighed and self._weighed[blob][1] != math.prod(shape):
                 weight = self._weighed[blob][0]

@@ -261,7 +261,7 @@ def _check_counts(layer: Layer) -> None:
 
 
 def _take_inline_weights(wired: WiredLayer) -> None:
-    """A definition may hold a layer's weights, as a caffemodel does."""
+    """Load the weights that a definition holds itself, as a caffemodel does."""
     definition = wired.definition
     stored = [StoredBlob(blob_to_array(b), not b.HasField("shape")) for b in definition.blobs]
     for blob, source in matched(wired, StoredLayer(wired.name, "", stored), "its `blobs`"):
@@ -270,7 +270,7 @@ def _take_inline_weights(wired: WiredLayer) -> None:
 
 
 def _fill_later(blob: Blob, weight: Weight, seed: np.random.SeedSequence) -> None:
-    """Weights are usually about to be loaded, so drawing them waits until they are read."""
+    """Fill a weight when it is first read, since it is usually loaded before that."""
     filler = weight.filler
     if isinstance(filler, float | int):
         filler = pb.FillerParameter(value=filler)

@@ -57,7 +57,7 @@ class _Ancestry:
 
 
 def mark_dialects(layers: Sequence[Message], origin: str) -> None:
-    """Edits `layers`, which are one phase's, in order."""
+    """Write into one phase's `layers` which fork's meaning each has, judging by the others."""
     net, types = _Ancestry(layers), {layer.type for layer in layers}
     if "ImageLabelmapData" in types:
         # HED's fork is older than crop_param.
@@ -83,7 +83,7 @@ def _mark(net: _Ancestry, dialect: int, *types: str) -> None:
 
 
 def _mark_priors(net: _Ancestry) -> None:
-    """The convolutions that predict offsets show how many priors a cell is meant to have."""
+    """Set each PriorBox's dialect by the number of offsets that the convolutions predict."""
     for index in net.of_type("DetectionOutput", "MultiBoxLoss"):
         layer, parents = net.layers[index], net.parents[index]
         shares = layer.detection_output_param.share_location
@@ -102,7 +102,7 @@ def _mark_priors(net: _Ancestry) -> None:
 
 
 def _align_crops(net: _Ancestry, origin: str) -> None:
-    """HED, RCF and the first FCNs work out a crop's offsets, where Caffe cuts from the corner.
+    """Give crops the offsets that HED, RCF and the first FCNs work out, and Caffe does not.
 
     Such a net pads its first convolution beyond the kernel, so that there is something to cut.
     """

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_layers(layers: Sequence[WiredLayer], stored: Sequence[StoredLayer], origin: str) -> None:
-    """Nothing is changed unless everything that matches by name also fits."""
+    """Copy stored weights into the layers of the same names: all, or none if one does not fit."""
     # Layers of one name pair up in order.
     waiting: dict[str, deque[WiredLayer]] = defaultdict(deque)
     for wired in layers:

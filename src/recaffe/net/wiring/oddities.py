@@ -11,7 +11,10 @@ from recaffe.net.wiring.wired_layer import WiredLayer
 
 
 def of_definition(wired: WiredLayer, nodes: Sequence[Node], source: str | None) -> Iterator[str]:
-    """`nodes` are the layer's forward, and `source` the type that wrote its first bottom."""
+    """Warnings about a layer's settings.
+
+    `nodes` are the layer's forward, and `source` the type that wrote its first bottom.
+    """
     layer = wired.definition
     for node in nodes:
         if layer.type != "Deconvolution" and (window := getattr(node.op, "window", None)):
@@ -32,7 +35,7 @@ def of_definition(wired: WiredLayer, nodes: Sequence[Node], source: str | None) 
 
 
 def of_weights(wired: WiredLayer, origin: str) -> Iterator[str]:
-    """Of those that the layer has just been given from the file `origin`."""
+    """Warnings about the weights that the layer has just been given from the file `origin`."""
     if not all(np.isfinite(weight.peek()).all() for weight in wired.weights):
         yield f"{origin} holds NaN or infinity for it; use an earlier snapshot"
 

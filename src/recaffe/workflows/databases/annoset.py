@@ -23,12 +23,12 @@ LABEL_TYPES = ("xml", "json", "txt")
 
 
 class _AnnotationError(UsageError):
-    """Ends the conversion, where a bad image is only skipped: it is likely to recur."""
+    """A bad annotation. Unlike a bad image it ends the conversion, being likely to recur."""
 
 
 @dataclass(frozen=True)
 class AnnotationJob(ImageJob):
-    """With the further flags of the tool `convert_annoset`."""
+    """What to convert, with the further flags of the tool `convert_annoset`."""
 
     anno_type: str = "classification"
     label_type: str = "xml"

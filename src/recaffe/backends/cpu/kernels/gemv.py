@@ -19,7 +19,7 @@ _BYTES_AHEAD = 512
 
 
 def gemv_launch(machine: Machine, x: View, weights: View, epilogue: Epilogue) -> Launch:
-    """(rows, depth) and (columns, depth), both dense along the depth."""
+    """The product of (rows, depth) and (columns, depth), both dense along the depth."""
     (rows, depth), columns = x.shape, weights.shape[0]
     streams = max(min((machine.multiplier().registers - 4) // (rows + 1), 8), 1)
     tasks = machine.tasks_for(columns * ceil_div(depth, machine.lanes) * max(rows, 4))
