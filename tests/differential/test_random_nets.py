@@ -19,6 +19,10 @@ def test_random_nets_agree_with_caffe(device, oracle, tmp_path, batch):
     assert counts["strictly"] > 0.97 * counts.total()
 
 
+def test_a_bias_before_batch_statistics_gets_no_more_noise_than_in_caffe(oracle, tmp_path):
+    assert compare(oracle, 2039, tmp_path).keys() == {"strictly"}
+
+
 def test_the_nets_have_every_layer_of_caffe(oracle):
     theirs = set(oracle.script("result = list(caffe.layer_type_list())"))
     assert theirs <= layer_types().keys()

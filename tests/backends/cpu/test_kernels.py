@@ -114,6 +114,18 @@ def training_function():
     return case, prune(Function(list(case.arrays), case.graph.nodes, outputs))
 
 
+@pytest.mark.parametrize("rows", [64, 65, 546, 2000])
+def test_a_sum_of_like_rows_does_not_drift(use_cpu, rows):
+    """As global pooling's gradient is. One running total of 2,000 is off by 3e-5."""
+    use_cpu(None, 1)
+    case, row = Case(), np.linspace(1, 2, 40, dtype=np.float32)
+    x = case.input((rows, 40), row)
+    function = Function([x], case.graph.nodes, [x.sum([0]), (x * 2).sum([0])])
+    once, twice, _ = case.run("cpu", function)
+    assert np.abs(once / (np.float64(row) * rows) - 1).max() < 2e-6
+    assert np.array_equal(twice, 2 * once)
+
+
 def test_the_same_threads_give_the_same_bits(use_cpu):
     use_cpu(threads=7)
     case, function = training_function()

@@ -28,6 +28,8 @@ from recaffe.graph.views import View
 
 _NEUTRAL = {"sum": 0.0, "max": -math.inf}
 _MOST_TERMS_A_LANE = 2048
+# Rows are summed a block at a time. Like terms round alike, so one running total would drift.
+_ROWS_A_BLOCK = 64
 
 
 def reduce_launches(
@@ -82,7 +84,7 @@ def reduce_launches(
         "part_bytes": part_bytes,
     }
     call = Call(Kernel(reduce_kernel, (op.kind, general, kinds)), arguments)
-    launches = [Launch(call, tiling.tasks * splits, op.kind, count * chunk * 4)]
+    launches = [Launch(call, tiling.tasks * splits, op.kind, count * chunk * 8)]
     if parts > 1:
         whole = (parts, *outputs[0].shape)
         loads = Expression(
@@ -126,6 +128,33 @@ def reduce_kernel(k: Builder, kind: str, expression: Expression, kinds: tuple[Ac
     def slot(result: int, at: Value) -> Value:
         return scratch + ((at - first) * results + result * k.lanes) * 4
 
+    def add_row(addresses: Sequence[Value]) -> None:
+        places = list(zip(kinds[:count], addresses, steps, strict=False))
+
+        def accumulate(at: Value, mask: Value | None) -> None:
+            operands = [read(k, kind, a + at * step, step, mask) for kind, a, step in places]
+            for result, term in enumerate(evaluate(k, expression, operands, parameters)):
+                if across_lanes:
+                    term = term if mask is None else k.select(mask, term, neutral)
+                    totals[result].set(combine(totals[result].get(), term))
+                else:
+                    place = slot(result, at)
+                    k.store(combine(k.load(k.vector(), place), term), place)
+
+        walk.vectors(k, first, last, accumulate)
+
+    def end_block(start: Value, stop: Value) -> None:
+        """Add the earlier blocks' sums to this one's, and set them aside unless it is the last."""
+        with k.loop(first, last, k.lanes) as at:
+            for result in range(results):
+                place = slot(result, at)
+                aside = place + k.argument("chunk") * (results * 4)
+                with k.when(start > first_term):
+                    k.store(k.load(k.vector(), aside) + k.load(k.vector(), place), place)
+                with k.when(stop < last_term):
+                    k.store(k.load(k.vector(), place), aside)
+                    k.store(neutral, place)
+
     with walk.rows(k, k.argument("loops"), first_row, last_row, starts) as row:
         for result, total in enumerate(totals):
             total.set(neutral)
@@ -133,20 +162,13 @@ def reduce_kernel(k: Builder, kind: str, expression: Expression, kinds: tuple[Ac
                 with k.loop(first, last, k.lanes) as at:
                     k.store(neutral, slot(result, at))
 
-        with walk.rows(k, k.argument("reduced_loops"), first_term, last_term, row) as addresses:
-            places = list(zip(kinds[:count], addresses, steps, strict=False))
-
-            def accumulate(at: Value, mask: Value | None) -> None:
-                operands = [read(k, kind, a + at * step, step, mask) for kind, a, step in places]
-                for result, term in enumerate(evaluate(k, expression, operands, parameters)):
-                    if across_lanes:
-                        term = term if mask is None else k.select(mask, term, neutral)
-                        totals[result].set(combine(totals[result].get(), term))
-                    else:
-                        place = slot(result, at)
-                        k.store(combine(k.load(k.vector(), place), term), place)
-
-            walk.vectors(k, first, last, accumulate)
+        with k.loop(first_term, last_term, _ROWS_A_BLOCK) as start:
+            stop = k.min(start + _ROWS_A_BLOCK, last_term)
+            with walk.rows(k, k.argument("reduced_loops"), start, stop, row) as addresses:
+                add_row(addresses)
+            if kind == "sum" and not across_lanes:
+                with k.when(last_term - first_term > _ROWS_A_BLOCK):
+                    end_block(start, stop)
 
         def store_totals(at: Value, mask: Value | None) -> None:
             for result in range(results):
