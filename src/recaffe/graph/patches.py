@@ -8,8 +8,10 @@ Windows that skip most pixels are gathered and scattered.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,6 +21,8 @@ from recaffe.graph.tensor import Graph, Tensor, replaced
 
 # Up to this many parts, the same graph serves every input size.
 _FEW_PARTS = 8
+# Summing stretch by stretch makes a graph that grows with the square of the parts.
+_MOST_PARTS_BY_STRETCH = 4
 
 
 def is_sparse(window: Window) -> bool:
@@ -95,14 +99,25 @@ def _fold_axis(x: Tensor, axis: int, stride: int, dilation: int) -> Tensor:
     count, reach = x.shape[axis : axis + 2]
     rows = -(-reach // stride)
     if _goes_by_window(count, rows):
-        length = (count - 1) * stride + reach
-        parts = [
-            _part(x.slice(axis, a, a + 1), axis + 1, -a * stride, length) for a in range(count)
-        ]
-    else:
-        chunks = (_part(x, axis + 1, row * stride, stride) for row in range(rows))
-        parts = [_part(chunk, axis, -row, count + rows - 1) for row, chunk in enumerate(chunks)]
-    return _merged(functools.reduce(operator.add, parts), axis)
+        windows = [x.slice(axis, at, at + 1) for at in range(count)]
+        return _merged(_staggered_sum(windows, axis + 1, stride), axis)
+    chunks = [_part(x, axis + 1, row * stride, stride) for row in range(rows)]
+    return _merged(_staggered_sum(chunks, axis, 1), axis)
+
+
+def _staggered_sum(parts: Sequence[Tensor], axis: int, step: int) -> Tensor:
+    """The sum of overlapping parts of one shape, each `step` further along `axis` than the last."""
+    placed, size = {step * number: part for number, part in enumerate(parts)}, parts[0].shape[axis]
+    if len(parts) > _MOST_PARTS_BY_STRETCH:
+        padded = [_part(part, axis, -at, max(placed) + size) for at, part in placed.items()]
+        return functools.reduce(operator.add, padded)
+    # Each stretch between two edges sums the parts that cover it, so no zeros are written or read.
+    sums = []
+    for low, high in itertools.pairwise(sorted({*placed, *(at + size for at in placed)})):
+        covering = [at for at in placed if at <= low < at + size]
+        terms = [placed[at].slice(axis, low - at, high - at) for at in covering]
+        sums.append(functools.reduce(operator.add, terms))
+    return fn.concatenate(sums, axis)
 
 
 def _goes_by_window(count: int, rows: int) -> bool:

@@ -16,6 +16,10 @@ _CONVOLUTIONS = (ops.Convolution, ops.ConvolutionDataGradient, ops.ConvolutionWe
 _MOST_PHASES = 63
 # A window kernel may multiply this many times what it needs to.
 _MOST_WASTE = 8
+# For so few pixels, packing a huge kernel's weights costs more than multiplying by them.
+_FEW_PIXELS = 8
+# Fewer channels than this leave a vector part empty where they are innermost.
+_FEW_CHANNELS = 16
 
 
 def as_products(function: Function) -> Function:
@@ -30,7 +34,9 @@ def _suits_a_product(node: Node) -> bool:
         return False
     taps, phases = math.prod(op.window.kernel), math.prod(op.window.stride)
     if not isinstance(op, ops.ConvolutionDataGradient):
-        return op.groups == 1 and is_sparse(op.window)
+        y = (node.outputs[0] if isinstance(op, ops.Convolution) else node.inputs[1]).shape
+        has_few_pixels = phases > _MOST_PHASES and math.prod(y) <= _FEW_PIXELS * y[1]
+        return op.groups == 1 and (is_sparse(op.window) or has_few_pixels)
     y, x = node.inputs[0].shape, node.outputs[0].shape
     if op.groups > 1:
         return phases > _MOST_PHASES and not op.groups == x[1] == y[1]
@@ -66,12 +72,18 @@ def _spread(y: Tensor, weights: Tensor, window: Window, spatial: Shape) -> Tenso
     matrix, rank = weights.reshape((outputs, -1)), len(size)
     # The longer of a row of pixels and a row of taps goes innermost.
     if size[-1] > window.kernel[-1]:
-        patches = (matrix.transpose() @ _by_pixel(y).transpose()).reshape((*taps, batch, *size))
+        # A view where channels are innermost, and elsewhere a copy of whole planes.
+        planes = y.permute((1, 0, *range(2, y.ndim))).reshape((outputs, -1))
+        patches = (matrix.transpose() @ planes).reshape((*taps, batch, *size))
         order = (rank + 1, *range(rank + 1), *range(rank + 2, patches.ndim))
     else:
         patches = (_by_pixel(y) @ matrix).reshape((batch, *size, *taps))
         order = (0, *range(rank + 1, patches.ndim), *range(1, rank + 1))
-    return fold(patches.permute(order), window, spatial)
+    patches = patches.permute(order)
+    if is_sparse(window) and taps[0] < _FEW_CHANNELS:
+        # As images of one channel, they are scattered into planes.
+        patches = patches.reshape((batch * taps[0], 1, *patches.shape[2:]))
+    return fold(patches, window, spatial).reshape((batch, taps[0], *spatial))
 
 
 def _seen_by_pixel(x: Tensor, window: Window, size: Shape) -> Tensor:

@@ -13,6 +13,8 @@ from recaffe.graph.views import View
 
 _SWAP = (1, 0)
 _NAME = "product"
+# The depth, for each column, that repays the streamed product's sum across a vector.
+_LEAST_STREAMED = 32
 
 
 def product_launches(
@@ -31,6 +33,10 @@ def product_launches(
     if b.strides[0] == 1 and rows <= gemv.MOST_ROWS:
         x = dense_rows(a, "float32")
         return [*launches, gemv.gemv_launch(machine, x, b.permute(_SWAP), epilogue)]
+    if a.strides[1] == 1 and columns <= gemv.MOST_ROWS and depth >= _LEAST_STREAMED * columns:
+        # So few columns would leave a tile's vectors empty.
+        x, swapped = dense_rows(b.permute(_SWAP), "float32"), _transposed(epilogue)
+        return [*launches, gemv.gemv_launch(machine, x, a, swapped)]
     if b.strides[1] == 1 and (a.strides[0] == 1 or rows < min(columns, 128)):
         factors = [
             Factor(view._replace(shape=(depth,), strides=view.strides[:1]), [0], view.shape[1])
@@ -41,7 +47,7 @@ def product_launches(
         return launches + rest
     if b.strides[0] == 1 and rows < min(columns, depth):
         a, b = b.permute(_SWAP), a.permute(_SWAP)
-        epilogue = epilogue.viewed(lambda view: view.permute(_SWAP))
+        epilogue = _transposed(epilogue)
         rows, columns = columns, rows
 
     a = a if a.dtype == "float32" else dense_rows(a, "float32")
@@ -52,3 +58,7 @@ def product_launches(
     step = a.strides[1] * 4
     left = Rows(a._replace(shape=(rows,), strides=a.strides[:1]), split_run(depth, step), step)
     return [*launches, contraction_launch(machine, left, panels, epilogue, _NAME)]
+
+
+def _transposed(epilogue: Epilogue) -> Epilogue:
+    return epilogue.viewed(lambda view: view.permute(_SWAP))
