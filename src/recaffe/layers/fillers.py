@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recaffe.errors import DefinitionError
 from recaffe.formats.caffe.schema import Message
+from recaffe.graph import functions as fn
 from recaffe.graph.ops import Shape
+from recaffe.graph.tensor import Tensor
+from recaffe.layers.base import Call
 
 _TYPES = ("bilinear", "constant", "gaussian", "msra", "positive_unitball", "uniform", "xavier")
+_Values = TypeVar("_Values", NDArray[np.float32], Tensor)
 
 
 def check_filler(filler: Message, shape: Shape) -> None:
@@ -30,43 +36,79 @@ def check_filler(filler: Message, shape: Shape) -> None:
 
 
 def fill(filler: Message, shape: Shape, random: np.random.Generator) -> NDArray[np.float32]:
+    """A filler's values, made on the host."""
     values = np.empty(shape, np.float32)
+    if _is_random(filler, shape):
+        drawn = _drawn(
+            filler,
+            shape,
+            lambda: random.random(shape, np.float32),
+            lambda: random.standard_normal(dtype=np.float32, out=values),
+        )
+        return np.asarray(drawn)
+    if filler.type == "bilinear" and values.size:
+        size = shape[3]
+        half = math.ceil(size / 2)
+        ramp = 1 - np.abs(np.arange(size) / half - (size - 1) / (2 * half))
+        values[...] = np.outer(ramp, ramp)
+    else:
+        values.fill(filler.value)
+    return values
+
+
+def fill_in_graph(filler: Message, shape: Shape, call: Call) -> Tensor:
+    """A filler's values, drawn anew on the device in each forward."""
+
+    def normal() -> Tensor:
+        # Box and Muller's way. Half a turn of the sine has the distribution of a whole one.
+        radius = fn.sqrt(fn.log(1 - call.uniform(shape)) * -2)
+        return radius * _sine((call.uniform(shape) - 0.5) * math.pi)
+
+    if _is_random(filler, shape):
+        return _drawn(filler, shape, lambda: call.uniform(shape), normal)
+    return call.graph.constant(fill(filler, shape, np.random.default_rng(0)))
+
+
+def _is_random(filler: Message, shape: Shape) -> bool:
+    return filler.type not in ("constant", "bilinear") and 0 not in shape
+
+
+def _drawn(
+    filler: Message, shape: Shape, uniform: Callable[[], _Values], normal: Callable[[], _Values]
+) -> _Values:
+    """A random filler's values, from numbers in [0, 1) or standard normal ones. Edits those."""
     rows = shape[0] if shape else 1
-
-    def uniform(low: float, high: float) -> None:
-        random.random(dtype=np.float32, out=values)
-        np.add(np.multiply(values, high - low, out=values), low, out=values)
-
-    def gaussian(mean: float, deviation: float) -> None:
-        random.standard_normal(dtype=np.float32, out=values)
-        np.add(np.multiply(values, deviation, out=values), mean, out=values)
-
-    if not values.size:
-        return values
+    scale: float
+    shift: float
     match filler.type:
-        case "constant":
-            values.fill(filler.value)
-        case "uniform":
-            uniform(filler.min, filler.max)
-        case "gaussian":
-            gaussian(filler.mean, filler.std)
-            if filler.sparse >= 0:
-                values *= random.random(shape) < filler.sparse / rows
         case "positive_unitball":
-            uniform(0, 1)
-            by_row = values.reshape(rows, -1)
-            by_row /= by_row.sum(1, keepdims=True)
+            # From (0, 1], so that no sum is zero.
+            by_row = (1 - uniform()).reshape((rows, -1))
+            shares: _Values = by_row / by_row.sum((1,)).reshape((rows, 1))
+            return shares.reshape(shape)
+        case "uniform":
+            values, scale, shift = uniform(), filler.max - filler.min, filler.min
         case "xavier":
             bound = math.sqrt(3 / _fan(filler, shape))
-            uniform(-bound, bound)
+            values, scale, shift = uniform(), 2 * bound, -bound
         case "msra":
-            gaussian(0, math.sqrt(2 / _fan(filler, shape)))
-        case "bilinear":
-            size = shape[3]
-            half = math.ceil(size / 2)
-            ramp = 1 - np.abs(np.arange(size) / half - (size - 1) / (2 * half))
-            values[...] = np.outer(ramp, ramp)
+            values, scale, shift = normal(), math.sqrt(2 / _fan(filler, shape)), 0
+        case _:
+            values, scale, shift = normal(), filler.std, filler.mean
+    values *= scale
+    values += shift
+    if filler.sparse >= 0:
+        values *= uniform() < int(filler.sparse) / rows
     return values
+
+
+def _sine(x: Tensor) -> Tensor:
+    """Taylor's series, which is right to float32's last bit within a quarter turn of 0."""
+    square = x * x
+    factor = 1 - square * (1 / 110)
+    for power in (9, 7, 5, 3):
+        factor = 1 - square * (1 / (power * (power - 1))) * factor
+    return x * factor
 
 
 def _fan(filler: Message, shape: Shape) -> float:

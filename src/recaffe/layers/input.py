@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from recaffe.errors import DefinitionError
 from recaffe.formats.caffe.schema import pb
 from recaffe.graph.ops import Shape
-from recaffe.layers.base import MANY, Call, HostLayer, Layer, Tops, Weight, register
-from recaffe.layers.fillers import check_filler, fill
+from recaffe.layers.base import MANY, Call, Layer, Tops, Weight, register
+from recaffe.layers.fillers import check_filler, fill_in_graph
 
 
 def _for_each_top(values: Sequence[Any], tops: int, field: str) -> list[Any]:
@@ -44,10 +41,9 @@ class Input(Layer):
 
 
 @register("DummyData")
-class DummyData(HostLayer):
+class DummyData(Layer):
     """Tops made by fillers: constants once, so that edits survive, and the others each forward."""
 
-    has_side_effects = True
     bottom_count = (0, 0)
     top_count = (1, MANY)
 
@@ -65,28 +61,16 @@ class DummyData(HostLayer):
         self._fillers = _for_each_top(fillers, tops, "data_filler")
         for filler, shape in zip(self._fillers, self._shapes, strict=True):
             check_filler(filler, shape)
-        self._drawn = [i for i, filler in enumerate(self._fillers) if filler.type != "constant"]
-        self._random = np.random.default_rng(self.context.seed)
         return ()
 
-    def expected_results(self, shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
-        return [(self._shapes[top], "float32") for top in self._drawn]
-
-    def call_host(self, bottoms: Sequence[NDArray[np.float32]]) -> Sequence[NDArray[Any]]:
-        return [fill(self._fillers[top], self._shapes[top], self._random) for top in self._drawn]
-
     def forward(self, call: Call) -> Tops:
-        drawn = dict(zip(self._drawn, call.hosted, strict=True))
-        return [drawn.get(top) for top in range(len(self._shapes))]
+        return [
+            None if filler.type == "constant" else fill_in_graph(filler, shape, call)
+            for filler, shape in zip(self._fillers, self._shapes, strict=True)
+        ]
 
     def initial_top(self, index: int) -> tuple[Shape, float]:
         return self._shapes[index], self._fillers[index].value
-
-    def position(self) -> Any:
-        return self._random.bit_generator.state if self._drawn else None
-
-    def seek(self, position: Any) -> None:
-        self._random.bit_generator.state = position
 
 
 @register("Parameter")

@@ -59,7 +59,7 @@ def _obstacle(wired: WiredLayer) -> str | None:
     layer = wired.layer
     if isinstance(layer, BlobLayer):
         return "runs Python code; end the net before it, or write it as a layer of ops"
-    if wired.draws_random or (layer.definition.type == "DummyData" and wired.feeds):
+    if wired.draws_random:
         return "draws random numbers; remove it"
     if not _calls_host(wired) or host_rule(layer):
         return None
