@@ -327,7 +327,7 @@ class Net:
         return listed
 
     def _check_indices(self, *indices: int) -> None:
-        if not all(0 <= index < len(self.layers) for index in indices):
+        if min(indices) < 0 or max(indices) >= len(self.layers):
             raise UsageError(f"layers {indices} are not among the net's {len(self.layers)}")
 
     def _batch_for(

@@ -7,7 +7,7 @@ import pytest
 
 import caffe
 from tests.support.numbers import assert_close
-from tests.support.pycaffe import build, fc, given, in_place, layer, noise
+from tests.support.pycaffe import build, fc, given, in_place, layer, noise, write
 
 # Each makes `view` on the memory of `c`.
 SHARING = {
@@ -96,3 +96,60 @@ def test_a_fused_blob_keeps_its_leading_values_when_it_shrinks(tmp_path, device)
     net.blobs["x"].data[...] = 7
     assert np.array_equal(net.blobs["a"].data, x[:1] + 1)
     assert np.array_equal(net.forward()["b"], [[9, 9, 9]])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("BatchNorm", ""),
+        ("Scale", "scale_param { bias_term: true bias_filler { value: -0.5 } }"),
+        ("Bias", "bias_param { filler { value: 0.5 } }"),
+    ],
+)
+def test_a_layer_in_place_after_a_relu_leaves_its_gradient_true(
+    tmp_path, device, oracle, kind, settings
+):
+    def gradients(path, x, g):
+        net = caffe.Net(str(path), caffe.TRAIN)
+        y = net.forward(x=x)["y"].copy()
+        net.backward(y=g)
+        return y, {name: blob.diff.copy() for name, blob in net.blobs.items()}
+
+    start, x, g = "force_backward: true\n" + given("x", 6, 4), noise((6, 4)), noise((6, 4), 1)
+    chain = layer("Power", "y", "x") + in_place("ReLU", "relu", "y")
+    chain = write(tmp_path, start, chain, in_place(kind, "last", "y", settings), name="chain")
+    apart = layer("ReLU", "relu", "x") + layer(kind, "y", "relu", None, settings)
+    y, true = oracle.call(gradients, write(tmp_path, start, apart, name="apart"), x, g)
+
+    ours, theirs = gradients(chain, x, g), oracle.call(gradients, chain, x, g)
+    assert_close(ours[0], y, 1e-5)
+    assert_close(ours[1]["x"], true["x"], 1e-5)
+    # Caffe's ReLU takes the last layer's output for its own.
+    assert ((y > 0) != (x > 0)).any()
+    assert_close(theirs[0], y, 1e-5)
+    assert_close(theirs[1]["x"], true["relu"] * (y > 0), 1e-5)
+
+
+def test_a_parameters_top_is_its_weight_as_in_caffe(tmp_path, device, oracle):
+    def train(path):
+        solver = caffe.SGDSolver(str(path))
+        solver.net.params["p"][0].data[...] = [1, 2, 3]
+        solver.step(2)
+        return [blob.data.copy() for blob in (solver.net.blobs["p"], solver.net.params["p"][0])]
+
+    weight = layer("Parameter", "p", "", None, "parameter_param { shape { dim: 3 } }")
+    loss = layer("Reduction", "loss", "p", None, "loss_weight: 1")
+    settings = f"net_param {{ {weight} {loss} }} base_lr: 0.5 lr_policy: 'fixed' solver_mode: CPU"
+    path = write(tmp_path, settings, name="solver")
+    (top, learned), expected = train(path), oracle.call(train, path)
+    assert_close(learned, expected[1], 1e-6)
+    assert_close(top, expected[0], 1e-6)
+
+
+def test_a_layer_in_place_leaves_a_parameters_weight_alone(tmp_path, device):
+    weight = layer("Parameter", "p", "", None, "parameter_param { shape { dim: 2 } }")
+    net = build(tmp_path, weight, in_place("ReLU", "relu", "p"))
+    net.params["p"][0].data[...] = [-1, 2]
+    assert np.array_equal(net.forward(end="p")["p"], [-1, 2])
+    assert np.array_equal(net.forward()["p"], [0, 2])
+    assert np.array_equal(net.params["p"][0].data, [-1, 2])

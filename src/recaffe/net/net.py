@@ -238,6 +238,8 @@ class Net:
 
     def loss(self, first: int = 0, last: int | None = None) -> float:
         """The weighted sum of the losses of these layers, as they now stand."""
+        if not self.losses:
+            return 0.0
         tops = {
             top
             for wired in self.layers[first : None if last is None else last + 1]

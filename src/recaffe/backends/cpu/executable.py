@@ -73,6 +73,8 @@ class CpuExecutable(Executable):
 
     def run(self, timings: list[Timing] | None) -> None:
         schedule, pool = self._schedule, self._pool
+        if not schedule.steps:
+            return
         alone = schedule.for_one_core() if timings is None and pool.is_crowded() else None
         source, threads = (alone, 1) if alone else (schedule.for_team, schedule.threads)
         if source not in self._tables:

@@ -142,7 +142,8 @@ class SyncedMemory:
 
     def send(self, array: NDArray[Any]) -> None:
         """Put `array` straight on the device."""
-        self.dtype = array.dtype.name
+        if array.dtype != self.dtype:  # NumPy takes microseconds to find a type's name.
+            self.dtype = array.dtype.name
         self.backend.upload(self.storage(array.shape), array)
         self.written()
 
@@ -156,6 +157,11 @@ class SyncedMemory:
 
     def bind(self, view: View | None) -> None:
         """Make the contents those of `view`, which a program has just written."""
+        is_unread = view and view is self._device and self._head == "device"
+        if is_unread and not (self._share or self.stamps):
+            # The same plan has run again, and nobody has looked: the usual case, for every blob.
+            self.version += 1
+            return
         if self._share and view is not self._own:
             view = self._shown_to_sharers(view)
         self._device, self._produce, self._mirror.snapshot = view, None, None

@@ -92,7 +92,8 @@ class Plan:
         return any(map(SyncedMemory.shows, self._outputs, self._results))
 
     def still_applies(self) -> bool:
-        return all(memory.is_zero == zero for memory, zero in self.trace.assumed_zero.items())
+        assumed = self.trace.assumed_zero
+        return not assumed or [memory.is_zero for memory in assumed] == [*assumed.values()]
 
     def run(self, timings: list[Timing] | None = None) -> list[View]:
         """Run once, and return the inputs, from which `replay` can compute more."""

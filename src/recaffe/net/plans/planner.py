@@ -133,6 +133,7 @@ class Planner:
         def build() -> Pass:
             trace = self._trace_forward(traced)
             trace.updates.clear()
+            trace.mirrors.clear()
             given = {v: memory for v, memory in trace.lasting().items() if not memory.is_deferred}
             for wired, layer in trace.layers.items():
                 for place, value in enumerate(layer.values if wired.saved else ()):

@@ -136,10 +136,15 @@ class Trace:
             result = wired.layer.forward(_LayerCall(self, wired, bottoms, weights, hosted))
         results = [result] if isinstance(result, Tensor) else result
         tops = [None if top is None else fn.identity(top.astype("float32")) for top in results]
-        for blob, top in zip(wired.tops, tops, strict=True):
+        is_source = not (wired.bottoms or wired.updates_weights)
+        shown = dict(zip(weights, wired.weights, strict=True)) if is_source else {}
+        for blob, top, given in zip(wired.tops, tops, results, strict=True):
             if top is not None:
                 self.data[blob] = top
-                if not wired.aliases_bottom:
+                if given in shown and self._last_writers.get(blob.data_memory) is wired:
+                    # As in Caffe, Parameter's top is its weight, and no copy.
+                    self.mirrors[blob.data_memory] = shown[given].data_memory
+                elif not wired.aliases_bottom:
                     self.written[blob.data_memory] = top
                 if blob in wired.bottoms:
                     self._edited_through[blob.data_memory] = blob
