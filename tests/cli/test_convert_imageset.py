@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -131,7 +132,9 @@ def test_encoded_files_are_kept_unless_their_channels_are_wrong(folder):
         assert {len(image) for image in read_database(name)[1]} == {1 if flags else 3}
 
 
-def test_worker_processes_give_the_same_database_and_log(folder, monkeypatch):
+@pytest.mark.parametrize("threads", [1, 2], ids=["forked on Linux", "spawned"])
+def test_worker_processes_give_the_same_database_and_log(folder, monkeypatch, threads):
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
     monkeypatch.setenv("RECAFFE_THREADS", "2")
     Image.fromarray(noise(24, 32).astype(np.uint16)).save("in/deep.png")
     write_list("deep.png 0", *(f"{index % 7}.png {index}" for index in range(300)))

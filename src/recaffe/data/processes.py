@@ -4,6 +4,7 @@ import logging
 import os
 import queue
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
@@ -26,7 +27,10 @@ def map_on_processes(function: Callable[[Item], Result], items: Iterable[Item]) 
     if workers == 1:
         yield from map(function, items)
         return
-    context = multiprocessing.get_context("spawn")  # Forking is unsafe beside other threads.
+    # A fork is ready at once, where a new Python must import everything. Only Linux's system
+    # libraries survive one, and another thread might be holding a lock.
+    may_fork = sys.platform == "linux" and threading.active_count() == 1
+    context = multiprocessing.get_context("fork" if may_fork else "spawn")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (function,))
     try:
         for result, records in map_on(pool, _work, items):
@@ -52,7 +56,10 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
-    logging.getLogger("recaffe").addHandler(QueueHandler(_records))
+    # A fork has its parent's handlers, of signals and of the log.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    logger = logging.getLogger("recaffe")
+    logger.handlers, logger.propagate = [QueueHandler(_records)], False
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

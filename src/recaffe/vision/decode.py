@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from recaffe.errors import DataError, UsageError
 from recaffe.formats.files import PathLike, read_bytes
+from recaffe.vision import png
 from recaffe.vision.resize import resize
 
 if TYPE_CHECKING:
@@ -108,6 +109,14 @@ class Decoder:
         return self.decode_fully(contents, name).pixels
 
     def decode_fully(self, contents: bytes, name: object) -> Decoded:
+        if plain := png.open_plain(contents):
+            stored = len(plain.mode)
+            decoded = Decoded(_planes(plain, self.channels or stored), stored, "PNG")
+        else:
+            decoded = self._decode_or_explain(contents, name)
+        return decoded._replace(pixels=resize(decoded.pixels, *self.size)) if self.size else decoded
+
+    def _decode_or_explain(self, contents: bytes, name: object) -> Decoded:
         from PIL import Image, UnidentifiedImageError
 
         try:
@@ -125,16 +134,13 @@ class Decoder:
             raise _too_large() from None
         except (OSError, SyntaxError, ValueError, EOFError) as error:
             raise DataError(f"the image is damaged ({error})") from None
-        return decoded._replace(pixels=resize(decoded.pixels, *self.size)) if self.size else decoded
+        return decoded
 
     def _decode(self, contents: bytes, name: object) -> Decoded:
         from PIL import Image, ImageOps
 
-        from recaffe.vision import png, quirks
+        from recaffe.vision import quirks
 
-        if plain := png.open_plain(contents):
-            stored = len(plain.mode)
-            return Decoded(_planes(plain, self.channels or stored), stored, "PNG")
         image = Image.open(io.BytesIO(contents), formats=_FORMATS)
         _check_supported(image)
         storage = image.tile[0][3] if image.tile else ()
@@ -240,26 +246,29 @@ def _stored_channels(image: "Image") -> int:
 
 
 def _planes(image: "Image", channels: int) -> Pixels:
-    from PIL import Image
+    import PIL.Image
 
     if image.mode[0] == "I":
-        image = Image.fromarray((np.clip(np.asarray(image), 0, 0xFFFF) >> 8).astype(np.uint8))
+        image = PIL.Image.fromarray((np.clip(np.asarray(image), 0, 0xFFFF) >> 8).astype(np.uint8))
     elif image.mode == "CMYK":
         # OpenCV's own arithmetic, which rounds differently from Pillow's.
         inks = np.asarray(image).astype(np.uint16)
         white = 255 - inks[..., 3:]
-        image = Image.fromarray((white - (inks[..., :3] * white >> 8)).astype(np.uint8))
+        image = PIL.Image.fromarray((white - (inks[..., :3] * white >> 8)).astype(np.uint8))
     elif image.mode == "P":
         image = image.convert("RGBA")
     mode, bands = {1: ("L", "L"), 3: ("RGB", "BGR"), 4: ("RGBA", "BGRA")}[channels]
     if image.mode != mode:
         image = image.convert(mode)
-    if image.width * image.height <= _THUMBNAIL_PIXELS:
+    width, height = image.size
+    if width * height <= _THUMBNAIL_PIXELS:
         # One call to Pillow costs less than three, until NumPy's slower copy outweighs them.
-        pixels = np.frombuffer(image.tobytes("raw", bands), np.uint8)
-        return pixels.reshape(image.height, image.width, channels).transpose(2, 0, 1).copy()
+        pixels: Pixels = np.ndarray(
+            (height, width, channels), np.uint8, image.tobytes("raw", bands)
+        )
+        return pixels.transpose(2, 0, 1).copy()
     planes = b"".join([image.tobytes("raw", band) for band in bands])
-    return np.frombuffer(planes, np.uint8).reshape(channels, image.height, image.width)
+    return np.frombuffer(planes, np.uint8).reshape(channels, height, width)
 
 
 def _too_large() -> DataError:

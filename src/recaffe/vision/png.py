@@ -1,8 +1,10 @@
 """A short way to a plain PNG's pixels. For a thumbnail, `Image.open` takes most of the time."""
 
 import struct
+from typing import TYPE_CHECKING
 
-from PIL import Image
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 _FIRST_CHUNK = 33
@@ -13,8 +15,10 @@ _IGNORED = {b"pHYs", b"sRGB", b"gAMA", b"cHRM", b"tIME", b"bKGD"}
 _MOST_PIXELS = 1 << 18
 
 
-def open_plain(contents: bytes) -> Image.Image | None:
+def open_plain(contents: bytes) -> "Image | None":
     """Decode a small grey or RGB PNG. None for any other file, and for a damaged one."""
+    import PIL.Image
+
     mode = _MODES.get(contents[24:29]) if contents.startswith(_START) else None
     if mode is None:
         return None
@@ -25,7 +29,7 @@ def open_plain(contents: bytes) -> Image.Image | None:
         while True:
             length, kind = struct.unpack_from(">I4s", contents, place)
             if kind == b"IEND":
-                return Image.frombytes(mode, size, b"".join(stream), "zip", mode)
+                return PIL.Image.frombytes(mode, size, b"".join(stream), "zip", mode)
             if kind == b"IDAT":
                 stream.append(contents[place + 8 : place + 8 + length])
             elif kind not in _IGNORED:

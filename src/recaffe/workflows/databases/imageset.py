@@ -8,7 +8,7 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,7 +166,7 @@ def _convert_all(
 
     def jobs() -> Iterator[list[Entry]]:
         # Small images go many to a job, to spread its cost, and large ones singly, to save memory.
-        indices = iter(order)
+        indices = map(int, order)
         while part := list(islice(indices, min(1 + _JOB_BYTES // largest, 128) if largest else 1)):
             entries = [listing[index] for index in part]
             started.extend(entries)
@@ -186,6 +186,8 @@ def _usable(
     """Keys and values, less the images that are skipped."""
     first: tuple[Entry, tuple[int, ...]] | None = None
     mixed = False
+    # The workers start with the first result, and cannot fork once the bar has its thread.
+    results = chain([next(results)], results)
     with progress(os.fspath(job.database), len(listing), job.show_progress) as advance:
         for position, (entry, record) in enumerate(results):
             advance(1)
