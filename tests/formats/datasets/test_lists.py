@@ -78,6 +78,14 @@ def test_names_are_found_in_an_ascii_locale(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_an_accent_may_be_joined_to_its_letter_or_apart(tmp_path, step):
+    stored, listed = ["caf\u00e9.jpg", "cafe\u0301.jpg"][::step]
+    (tmp_path / stored).touch()
+    images = listing(tmp_path, f"{tmp_path / listed} 1".encode())
+    assert os.path.samefile(images.find(images[0]), tmp_path / stored)
+
+
 def test_no_label_is_zero_with_a_warning(tmp_path, caplog):
     images = listing(tmp_path, b"a.jpg 4\n578.jpg\nphoto 12.jpg\n")
     assert [images[i][:2] for i in range(3)] == [("a.jpg", 4), ("578.jpg", 0), ("photo 12.jpg", 0)]

@@ -6,7 +6,9 @@ import re
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
+from unicodedata import normalize
 
 from recaffe.errors import DataError, FileError
 from recaffe.formats.files import ENCODINGS, PathLike, read_text
@@ -49,9 +51,11 @@ def _spellings(name: str) -> Iterator[str]:
     yield name
     yield name.replace("\\", "/")
     # To Caffe a name is bytes, so files may be named in the list's encoding, not the system's.
-    for encoding in () if name.isascii() else ENCODINGS:
+    # macOS lists a letter and its accent apart, and a copy of the file may have them joined.
+    forms = [] if name.isascii() else [name, *(normalize(form, name) for form in ("NFC", "NFD"))]
+    for form, encoding in product(dict.fromkeys(forms), ENCODINGS):
         with suppress(UnicodeError):
-            yield os.fsdecode(name.encode(encoding))
+            yield os.fsdecode(form.encode(encoding))
 
 
 def read_labels(path: PathLike) -> list[str]:
@@ -140,6 +144,8 @@ class PairList(ImageList):
 
 def _split(line: str, place: str) -> tuple[str, int | None]:
     *name, word = line.rsplit(None, 1)
+    if name and word.isdecimal() and len(word) < 10 and name[0][-1].isalpha():
+        return name[0], int(word)  # The usual line, which none of the patterns below can match.
     if _SEVERAL_LABELS.search(line):
         raise DataError(
             f"{place}: several labels in {line!r}, but a record holds one. For several, use an "
