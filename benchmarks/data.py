@@ -23,9 +23,9 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import nets, weights
-from benchmarks.bench import CAFFE, RECAFFE, Bench, Contender, log, missing
+from benchmarks.bench import CAFFE, RECAFFE, Bench, log, missing
 from benchmarks.files import SGD, Files
-from benchmarks.processes import Finished, Worker, alternate, run
+from benchmarks.processes import Finished, Host, Worker, alternate, run
 from benchmarks.report import Row, Table, megabytes, ratio
 
 if TYPE_CHECKING:
@@ -64,12 +64,12 @@ def _write_list(folder: Path, kind: str, records: int) -> Path:
 
 
 def convert(
-    bench: Bench, contender: Contender, kind: str, records: int, flags: Sequence[str]
+    bench: Bench, host: Host, kind: str, records: int, flags: Sequence[str]
 ) -> tuple[Finished, Path]:
     folder = bench.files.folder
     shutil.rmtree(database := folder / "database", ignore_errors=True)
     arguments = f"{folder}/", _write_list(folder, kind, records), database, *flags
-    return run(bench.host(contender), "convert_imageset", *arguments), database
+    return run(host, "convert_imageset", *arguments), database
 
 
 def _data_layer(database: Path, batch: int) -> str:
@@ -117,7 +117,7 @@ def training_memory(solver: str, steps: int) -> Step:
 
 
 def overlap(bench: Bench, records: int, batch: int) -> Table:
-    _, database = convert(bench, RECAFFE, "256x256.jpg", records, ["--encoded"])
+    _, database = convert(bench, bench.host(RECAFFE), "256x256.jpg", records, ["--encoded"])
     constant = nets.definition("caffenet", train=True, batch=batch)
     title, _, *layers = constant.splitlines()
     decoded = "\n".join([title, _data_layer(database, batch), *layers])
@@ -142,7 +142,7 @@ def conversion(bench: Bench, records: int) -> Table:
         seconds = defaultdict(list)
         for _ in range(bench.rounds or 2):
             for contender in bench.present(RECAFFE, CAFFE):
-                done, _ = convert(bench, contender, kind, times * records, flags)
+                done, _ = convert(bench, bench.host(contender), kind, times * records, flags)
                 seconds[contender.label].append(done.seconds)
         row = rows[title] = {label: statistics.median(all_) for label, all_ in seconds.items()}
         row["Peer / recaffe"] = ratio(row.get(CAFFE.label), row[RECAFFE.label])
@@ -155,7 +155,7 @@ def growth(bench: Bench, records: int, batch: int) -> Table:
     columns = {f"{count:,} records": count for count in (records, 10 * records)}
     for column, count in columns.items():
         log.info(column)
-        done, database = convert(bench, RECAFFE, "256x256.jpg", count, ["--encoded"])
+        done, database = convert(bench, bench.host(RECAFFE), "256x256.jpg", count, ["--encoded"])
         rows["Conversion, seconds"][column] = done.seconds
         rows["Conversion's peak memory, main process, MB"][column] = megabytes(done.peak_bytes)
         if sys.platform == "linux":

@@ -82,8 +82,8 @@ class Race:
 def _thumbnails(bench: Bench, hosts: Mapping[Contender, Host], count: int) -> Times:
     """`convert_imageset`, less what it takes for ten files, which is the cost of the call."""
     times = {}
-    for contender in hosts:
-        few, many = (convert(bench, contender, "32x32.png", n, ())[0].seconds for n in (10, count))
+    for contender, host in hosts.items():
+        few, many = (convert(bench, host, "32x32.png", n, ())[0].seconds for n in (10, count))
         times[contender.label] = many - few
     return {"forward": times}
 
