@@ -187,3 +187,35 @@ def test_a_png_cut_anywhere_is_refused_or_whole():
 def test_a_netpbm_file_cut_short_is_refused(kind):
     with pytest.raises(DataError, match="damaged"):
         Decoder().decode(FILES[kind][:-20], kind)
+
+
+@pytest.mark.parametrize("size", [None, (5, 9)])
+@pytest.mark.parametrize("channels", [None, 1, 3])
+def test_thumbnails_decoded_together_are_as_each_alone(channels, size):
+    # OpenCV and Pillow choose different filters, and these are too many for one zlib block.
+    files = [saved(picture(80, 90, seed), "PNG") for seed in range(4)]
+    files += [cv2.imencode(".png", noise(80, 90, 3))[1].tobytes(), filtered_png(4)]
+    files += [filtered_png(2), filtered_png(3), saved(picture().convert("L"), "PNG")]
+    files += [saved(picture(1, 1), "PNG")]
+    others = [b"", saved(picture(), "JPEG"), saved(picture(200, 200), "PNG"), files[0][:-99]]
+    decoder = Decoder(channels, size)
+    found = decoder.decode_thumbnails([*files, *others, filtered_png(1, rows=3)])
+    assert sorted(found) == list(range(len(files)))
+    for number, contents in enumerate(files):
+        alone = decoder.decode_fully(contents, "")
+        assert np.array_equal(found[number].pixels, alone.pixels)
+        assert found[number][1:] == alone[1:]
+
+
+def test_a_thumbnail_with_an_unknown_filter_is_left_to_be_explained():
+    assert not Decoder().decode_thumbnails([filtered_png(1), filtered_png(9)])
+    with pytest.raises(DataError, match="damaged"):
+        Decoder().decode(filtered_png(9), "")
+
+
+def filtered_png(kind, rows=4):
+    """An RGB file of 4x4 that holds `rows` rows, each with this filter, the first included."""
+    stream = zlib.compress(b"".join(bytes([kind, *row]) for row in noise(rows, 12, seed=kind)))
+    chunks = [b"IHDR" + struct.pack(">IIBB3x", 4, 4, 8, 2), b"IDAT" + stream, b"IEND"]
+    framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

@@ -19,8 +19,7 @@ ENCODINGS = ["utf-8", "gb18030", "latin-1"]
 
 def read_bytes(path: PathLike, what: str, limit: int | None = None) -> bytes:
     """A file's contents. `what` names it in errors: "mean file". `limit` bounds its size."""
-    # A buffer only slows the reading of a whole file.
-    with reading(path, what), open(path, "rb", 0 if limit is None else -1) as file:
+    with reading(path, what), open(path, "rb") as file:
         if limit is None:
             return file.read()
         contents = file.read(limit + 1)

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
@@ -114,6 +114,20 @@ class Decoder:
             decoded = Decoded(_planes(plain, self.channels or stored), stored, "PNG")
         else:
             decoded = self._decode_or_explain(contents, name)
+        return self._resized(decoded)
+
+    def decode_thumbnails(self, files: Sequence[bytes]) -> dict[int, Decoded]:
+        """Decode the tiny PNGs among these contents together, which halves their cost."""
+        found = {}
+        for numbers, stack in png.open_stacked(files, _THUMBNAIL_PIXELS):
+            stored = len(stack.mode)
+            planes = _planes(stack, self.channels or stored)
+            images = planes.reshape(len(planes), len(numbers), -1, stack.width)[:, :, :-1]
+            for number, pixels in zip(numbers, images.swapaxes(0, 1).copy(), strict=True):
+                found[number] = self._resized(Decoded(pixels, stored, "PNG"))
+        return found
+
+    def _resized(self, decoded: Decoded) -> Decoded:
         return decoded._replace(pixels=resize(decoded.pixels, *self.size)) if self.size else decoded
 
     def _decode_or_explain(self, contents: bytes, name: object) -> Decoded:

@@ -80,8 +80,7 @@ class _AnnotatingConverter(Converter):
         self._labels = _read_labels(job)
         self._size, self.decoder = self.decoder.size, decode.Decoder(self.decoder.channels)
 
-    def record(self, entry: Entry, contents: bytes, path: str) -> Record:
-        decoded = self.decoder.decode_fully(contents, path)
+    def record(self, entry: Entry, contents: bytes, path: str, decoded: decode.Decoded) -> Record:
         size = decoded.pixels.shape[1:]
         resized = decoded._replace(pixels=resize(decoded.pixels, *self._new_size(size)))
         stored = self.pack(entry, contents, path, resized, resized.pixels.shape[1:] != size)

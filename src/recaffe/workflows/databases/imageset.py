@@ -29,6 +29,11 @@ log = logging.getLogger(__name__)
 # Fewer images than this are done before worker processes would have started.
 IMAGES_WORTH_PROCESSES = 500
 _JOB_BYTES = 1 << 20
+_SMALL_FILE_BYTES = 32 << 10
+# More thumbnails at once would need buffers that malloc takes from the system each time.
+_STACKED_IMAGES = 16
+# Windows would translate line ends, and elsewhere a pipe would wait for a writer.
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 @dataclass(frozen=True)
@@ -121,19 +126,28 @@ class Converter:
 
     def __call__(self, entries: list[Entry]) -> list[Record | str]:
         """Each image's record, or the reason that it has none."""
-        return [self._convert(entry) for entry in entries]
+        records = []
+        for start in range(0, len(entries), _STACKED_IMAGES):
+            part = entries[start : start + _STACKED_IMAGES]
+            small = [_read_if_small(self.job.root + entry.name) for entry in part]
+            decoded = self.decoder.decode_thumbnails(small)
+            records += [self._convert(e, small[n], decoded.get(n)) for n, e in enumerate(part)]
+        return records
 
-    def _convert(self, entry: Entry) -> Record | str:
-        path = find_file(self.job.root, entry.name)
+    def _convert(
+        self, entry: Entry, contents: bytes, decoded: decode.Decoded | None
+    ) -> Record | str:
+        path = self.job.root + entry.name if contents else find_file(self.job.root, entry.name)
         if path is None:
             return "there is no such file"
         try:
-            return self.record(entry, read_bytes(path, "image"), path)
+            contents = contents or read_bytes(path, "image")
+            decoded = decoded or self.decoder.decode_fully(contents, path)
+            return self.record(entry, contents, path, decoded)
         except (DataError, FileError) as error:
             return str(error).removeprefix(f"{path}: ").removesuffix(".")
 
-    def record(self, entry: Entry, contents: bytes, path: str) -> Record:
-        decoded = self.decoder.decode_fully(contents, path)
+    def record(self, entry: Entry, contents: bytes, path: str, decoded: decode.Decoded) -> Record:
         return self.pack(entry, contents, path, decoded, bool(self.decoder.size))
 
     def pack(
@@ -156,6 +170,19 @@ class Converter:
         if same_type and (decoded.stored_channels == 1) == self.job.gray:
             return contents
         return decode.encode(decoded.pixels, asked or "png")
+
+
+def _read_if_small(path: str) -> bytes:
+    """A small file's contents, in the fewest system calls. Empty for anything else."""
+    try:
+        descriptor = os.open(path, _OPEN_FLAGS)
+        try:
+            contents = os.read(descriptor, _SMALL_FILE_BYTES)
+            return b"" if os.read(descriptor, 1) else contents
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError):
+        return b""
 
 
 def _convert_all(
