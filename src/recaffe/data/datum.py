@@ -1,5 +1,6 @@
 """Datum, the record of Caffe's databases: planar bytes, floats or an image file, and a label."""
 
+import functools
 import math
 from typing import Any
 
@@ -18,12 +19,26 @@ _MAX_TAIL = 7
 def pack_array(array: NDArray[Any], label: int | None = None) -> bytes:
     """A record for a (channels, height, width) array: bytes if it is uint8, otherwise floats."""
     channels, height, width = array.shape
-    datum = pb.Datum(channels=channels, height=height, width=width, label=label)
     if array.dtype == np.uint8:
-        datum.data = array.tobytes()
-    else:
-        datum.float_data.extend(array.ravel().tolist())
+        return b"".join([_head(channels, height, width), array.tobytes(), _tail(label)])
+    datum = pb.Datum(channels=channels, height=height, width=width, label=label)
+    datum.float_data.extend(array.ravel().tolist())
     return bytes(datum.SerializeToString())
+
+
+@functools.lru_cache(256)
+def _head(channels: int, height: int, width: int) -> bytes:
+    """What comes before a raw record's pixels."""
+    size = channels * height * width
+    datum = pb.Datum(channels=channels, height=height, width=width, data=bytes(size))
+    record: bytes = datum.SerializeToString()
+    return record[: len(record) - size]
+
+
+@functools.lru_cache(4096)
+def _tail(label: int | None) -> bytes:
+    """What comes after a raw record's pixels."""
+    return bytes(pb.Datum(label=label).SerializeToString())
 
 
 def pack_file(contents: bytes, label: int) -> bytes:
@@ -64,7 +79,7 @@ class RawLayout:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
         self._size = math.prod(shape)
-        self._head = np.frombuffer(pack_array(np.zeros(shape, np.uint8))[: -self._size], np.uint8)
+        self._head = np.frombuffer(_head(*shape), np.uint8)
         self._labels: dict[int, int | None] = {}
 
     def unpack(self, values: Values) -> tuple[NDArray[np.uint8], NDArray[np.float32]] | None:
