@@ -201,7 +201,7 @@ def test_the_next_frame_is_read_while_the_caller_works(finder, tmp_path):
         (". --output boxes", "a folder apart from"),
         ("scene.png --names broken.jpg", "has 1 names, but the model has 2 classes"),
         ("scene.png --confidence 30", "confidence must be from 0 to 1"),
-        ("scene.png --mean 1,2", "mean is given 2 times; it needs one value"),
+        ("scene.png --mean 1,2", "mean needs one value"),
         ("scene.png --size big", "invalid size"),
         ("scene.png --output boxes.png --font broken.jpg", "not a TrueType"),
     ],

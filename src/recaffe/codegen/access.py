@@ -42,7 +42,10 @@ def lane_offsets(k: Builder, step: Operand) -> Value:
 def read(
     k: Builder, access: Access, address: Value, step: Operand = 0, mask: Value | None = None
 ) -> Value:
-    """Dense reads ignore the mask: every allocation has slack at its end."""
+    """Load a vector, as float32.
+
+    Dense reads ignore the mask: every allocation has slack at its end.
+    """
     element = ELEMENTS[access.dtype]
     if access.mode == "strided":
         return gather(k, access.dtype, address, lane_offsets(k, step), mask)

@@ -66,7 +66,7 @@ class Value:
         return self.binary("sdiv", other, swap=True)
 
     def __floordiv__(self, other: Operand) -> Value:
-        """For values that are not negative, as is `%`."""
+        """Divide values that are not negative. `%` needs the same."""
         return self.binary("udiv", other)
 
     def __mod__(self, other: Operand) -> Value:
@@ -267,12 +267,13 @@ class Builder:
     def prefetch(
         self, address: Value, offset: Operand = 0, nearest: bool = True, to_write: bool = False
     ) -> None:
-        """Into the first cache level, or else the second."""
+        """Fetch a line into the first cache level, or else the second."""
         flags = [self.constant("i32", flag) for flag in (to_write, 3 if nearest else 2, 1)]
         self.intrinsic("prefetch.p0", "void", self.pointer(address, offset), *flags)
 
     def stack(self, size: int) -> Value:
-        """Aligned bytes. Keep a frame under a page, or Windows wants a probe that we lack."""
+        """Reserve aligned bytes. Keep a frame under a page, or Windows wants a probe that we lack.
+        """
         slot = self.emit("ptr", f"alloca [{size} x i8], align 64", at_entry=True)
         return self.emit(INT, f"ptrtoint {slot} to i64", at_entry=True)
 

@@ -218,16 +218,16 @@ class Tensor:
         return self.box(replaced(zeros, axis, start), replaced(self.shape, axis, stop - start))
 
     def sum(self, axes: Axes | None = None) -> Tensor:
-        """The reduced axes (all by default) stay, with size 1."""
+        """Add along axes. The reduced axes (all by default) stay, with size 1."""
         return self._reduce("sum", axes)
 
     def mean(self, axes: Axes | None = None) -> Tensor:
-        """The reduced axes (all by default) stay, with size 1."""
+        """Average along axes. The reduced axes (all by default) stay, with size 1."""
         total = self.sum(axes)
         return total * (total.size / max(self.size, 1))
 
     def max(self, axes: Axes | None = None) -> Tensor:
-        """The reduced axes (all by default) stay, with size 1."""
+        """The largest along axes. The reduced axes (all by default) stay, with size 1."""
         return self._reduce("max", axes)
 
     def _reduce(self, kind: Any, axes: Axes | None) -> Tensor:

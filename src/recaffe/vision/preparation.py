@@ -236,8 +236,8 @@ def _by_channel(name: str, given: Any, channels: int) -> NDArray[np.float32]:
     values = np.ravel(np.asarray(given, np.float32))
     if len(values) not in (1, channels):
         raise UsageError(
-            f"{name} is given {len(values)} times; it needs one value, or one for each of "
-            f"{channels} channels"
+            f"{name} needs one value, or one for each of {channels} channels, but is given "
+            f"{len(values)} times"
         )
     if not np.isfinite(values).all():
         raise UsageError(f"{name} must be finite, not {given!r}")

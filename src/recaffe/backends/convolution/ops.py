@@ -19,5 +19,5 @@ class Arrange(Op):
 
 
 def arranged(x: Tensor, order: Order | None = None, dtype: str | None = None) -> Tensor:
-    """By default in Caffe's order, and of the same type."""
+    """A dense copy. By default in Caffe's order, and of the same type."""
     return x.graph.apply(Arrange(order or plain_order(x.ndim)), [x], x.shape, dtype or x.dtype)

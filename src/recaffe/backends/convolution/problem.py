@@ -65,7 +65,7 @@ class ConvolutionProblem(NamedTuple):
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:
-        """Those of the op's two inputs and its output."""
+        """The shapes of the op's two inputs and its output."""
         x, w, y = self.x, self.w, self.y
         return {"forward": (x, w, y), "data": (y, w, x), "weights": (x, y, w)}[self.direction]
 

@@ -34,7 +34,7 @@ class Algorithm(NamedTuple):
 
 
 def candidates(machine: Machine, problem: ConvolutionProblem) -> list[Algorithm]:
-    """The likeliest first."""
+    """The algorithms that can compute this convolution, the likeliest to be fastest first."""
     columns = problem.sides[1]
     sizes = [0, *_winograd_sizes(machine, problem)]
     sizes.sort(key=lambda outputs: _cost(machine, problem, outputs))
@@ -52,7 +52,10 @@ def candidates(machine: Machine, problem: ConvolutionProblem) -> list[Algorithm]
 
 
 def _wants_narrow_panels(machine: Machine, problem: ConvolutionProblem) -> bool:
-    """Many threads fetch least when each has about as many columns as rows."""
+    """Whether to pack panels of two vectors.
+
+    Many threads fetch least when each has about as many columns as rows.
+    """
     _, columns, shape = problem.sides
     area = problem.groups * columns * shape[0] * math.prod(shape[2:]) / machine.threads
     has_few_panels = ceil_div(columns, machine.lanes) < 4 * machine.threads
@@ -61,7 +64,7 @@ def _wants_narrow_panels(machine: Machine, problem: ConvolutionProblem) -> bool:
 
 
 def least_cost(machine: Machine, problem: ConvolutionProblem) -> float:
-    """That of the likeliest algorithm, by which to compare types."""
+    """The estimated time of the likeliest algorithm, by which to compare types."""
     return min(_cost(machine, problem, n) for n in [0, *_winograd_sizes(machine, problem)])
 
 

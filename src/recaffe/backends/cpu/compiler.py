@@ -112,7 +112,7 @@ def _lower(machine: Machine, step: Step) -> Sequence[Launch]:
 
 
 def _lower_alone(machine: Machine, step: Step) -> Sequence[Launch] | None:
-    """The step again, in the scratch buffers that it has. Sums that threads share stay as split."""
+    """Lower a step again for one thread, in the scratch that it has; None if bits could change."""
     if not isinstance(step.op, Chain) and not rules.is_by_pixel(step.op):
         return None
     again = dataclasses.replace(step, scratch=[])

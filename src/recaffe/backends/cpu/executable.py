@@ -41,7 +41,10 @@ class Schedule:
         self._first_to_ask = threading.Lock()
 
     def for_one_core(self) -> Table | None:
-        """Made by the first caller that wants it. Until then the others get None."""
+        """The table for a caller with one core.
+
+        Made by the first caller that wants it. Until then the others get None.
+        """
         if self._alone is None and self._first_to_ask.acquire(blocking=False):
             pairs = zip(self.steps, self.lowered, strict=True)
             groups = [self._lower_alone(step) or shared for step, shared in pairs]

@@ -70,7 +70,7 @@ def lower(machine: Machine, step: Step) -> list[Launch]:
 def _heavy(
     machine: Machine, op: ops.Op, inputs: Sequence[View], epilogue: Epilogue, scratch: NewScratch
 ) -> list[Launch]:
-    """The ops that can take an epilogue."""
+    """Lower one of the ops that can take an epilogue."""
     x, other = inputs[0], inputs[-1]
     match op:
         case ops.MatrixProduct():

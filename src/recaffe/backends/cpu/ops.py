@@ -14,7 +14,10 @@ class Interleave(Op):
 
 @dataclass(frozen=True)
 class Pack(Op):
-    """(groups, columns, outer, inner) as (groups, panels, lines, width), in words of `dtype`."""
+    """Weights packed for a product.
+
+    (groups, columns, outer, inner) as (groups, panels, lines, width), in words of `dtype`.
+    """
 
     dtype: str
 
@@ -30,7 +33,10 @@ class WinogradWeights(Op):
 
 @dataclass(frozen=True)
 class Convolving(Op):
-    """`flops` are those of the direct convolution that this stands for."""
+    """The base of this back end's convolutions.
+
+    `flops` are those of the direct convolution that this stands for.
+    """
 
     window: Window
     groups: int
@@ -39,26 +45,29 @@ class Convolving(Op):
 
 @dataclass(frozen=True)
 class Direct(Convolving):
-    """A padded input and panels. A `planar` input has too few channels to run along."""
+    """A convolution as a product.
+
+    A padded input and panels. A `planar` input has too few channels to run along.
+    """
 
     planar: bool
 
 
 @dataclass(frozen=True)
 class DirectDataGradient(Convolving):
-    """A padded gradient and panels."""
+    """A data gradient as products, of a padded gradient and panels."""
 
 
 @dataclass(frozen=True)
 class DirectWeightGradient(Convolving):
-    """A padded input and a gradient."""
+    """A weight gradient as outer products, of a padded input and a gradient."""
 
     planar: bool
 
 
 @dataclass(frozen=True)
 class Winograd(Convolving):
-    """An input and planes, whose panels are `vectors` wide."""
+    """Winograd's convolution of an input and planes, whose panels are `vectors` wide."""
 
     outputs: int
     vectors: int
@@ -66,18 +75,24 @@ class Winograd(Convolving):
 
 @dataclass(frozen=True)
 class WinogradWeightGradient(Convolving):
-    """Gives (groups, channels, taps, outputs rounded up to vectors)."""
+    """A weight gradient by Winograd's method.
+
+    Gives (groups, channels, taps, outputs rounded up to vectors).
+    """
 
     outputs: int
 
 
 @dataclass(frozen=True)
 class Depthwise(Convolving):
-    """An input, or if `transposed` a gradient, and weights as (taps * group size, channels)."""
+    """A convolution of narrow groups, or its data gradient.
+
+    An input, or if `transposed` a gradient, and weights as (taps * group size, channels).
+    """
 
     transposed: bool
 
 
 @dataclass(frozen=True)
 class DepthwiseWeightGradient(Convolving):
-    """Gives (taps, channels)."""
+    """A depthwise convolution's weight gradient, as (taps, channels)."""

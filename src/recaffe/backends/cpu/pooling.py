@@ -27,7 +27,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def split_pools(function: Function) -> Function:
-    """The result needs pruning."""
+    """Rewrite large pooling windows into cheaper steps. The result needs pruning."""
     nodes = []
     for node in function.nodes:
         with node.outputs[0].graph.recording(node.origins) as written:
@@ -114,7 +114,10 @@ def _along(op: ops.Op, x: Tensor, axis: int, count: int, is_narrow: bool) -> lis
 def _largest_and_taps(
     x: Tensor, window: Window, size: ops.Shape, axes: Sequence[int], is_narrow: bool
 ) -> tuple[Tensor, Tensor]:
-    """From the last axis to the first, so that the first in row order still wins a tie."""
+    """Find the maxima and their taps, an axis at a time.
+
+    From the last axis to the first, so that the first in row order still wins a tie.
+    """
     taps = None
     for axis in reversed(axes):
         kernel, stride, pad, dilation = (each[axis] for each in window)

@@ -27,7 +27,10 @@ Chooser = Callable[[ConvolutionProblem], Algorithm]
 
 
 def select_kernels(function: Function, machine: Machine, dtype: str, choose: Chooser) -> Function:
-    """`dtype` is what direct products multiply, unless their operands are integers already."""
+    """Replace each convolution and product by this back end's ops.
+
+    `dtype` is what direct products multiply, unless their operands are integers already.
+    """
     stable = stable_values(function)
     # By number, since rewriting renames a node's inputs.
     has_stable_weights = {n.outputs[0] for n in function.nodes if stable.issuperset(n.inputs[1:2])}
@@ -94,7 +97,10 @@ def _is_planar(problem: ConvolutionProblem) -> bool:
 
 
 def _product(node: Node, machine: Machine, dtype: str, choose: Chooser) -> Tensor | None:
-    """With stable weights: a convolution of one tap, or for a few rows only narrower weights."""
+    """Rewrite a matrix product.
+
+    With stable weights: a convolution of one tap, or for a few rows only narrower weights.
+    """
     (a, b), (output,) = node.inputs, node.outputs
     (rows, depth), columns = a.shape, b.shape[1]
     if rows <= gemv.MOST_ROWS:
@@ -134,7 +140,10 @@ def convolve(
     second: Tensor,
     stored: str,
 ) -> Tensor:
-    """The operands are those of the graph's op, and `stored` is the type of its result."""
+    """Write a convolution in this back end's ops.
+
+    The operands are those of the graph's op, and `stored` is the type of its result.
+    """
     if problem.direction == "weights":
         return _weight_gradient(machine, problem, algorithm, first, second)
     graph, window, groups = first.graph, problem.window, problem.groups

@@ -18,9 +18,10 @@ _TABLE = -1
 
 
 class Table:
-    """It begins with a block's address and a number of tasks for each launch.
+    """A plan's launches as the words that native code reads.
 
-    The word at each of `positions` is an offset, to which the address of its slot must be added.
+    It begins with a block's address and a number of tasks for each launch. The word at each of
+    `positions` is an offset, to which the address of its slot must be added.
     """
 
     def __init__(self, jit: Jit, launches: Sequence[Launch]) -> None:

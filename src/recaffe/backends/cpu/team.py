@@ -51,7 +51,10 @@ class _Team:
         self._scratch_bytes = -1
 
     def reserve_scratch(self, size: int) -> None:
-        """Any worker may join, so each has a part. A part costs nothing until it is touched."""
+        """Make room for the tasks' scratch.
+
+        Any worker may join, so each has a part. A part costs nothing until it is touched.
+        """
         if size > self._scratch_bytes:
             self._scratch_bytes = size + -size % 4096
             self._scratch = HostMemory(self._scratch_bytes * self._cores)

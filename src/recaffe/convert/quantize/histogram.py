@@ -19,7 +19,7 @@ class Histogram:
         self.low = self.high = 0.0
 
     def add(self, values: NDArray[np.float32]) -> None:
-        """NaN among them makes both extremes NaN."""
+        """Count these values. NaN among them makes both extremes NaN."""
         flat = np.ravel(values)
         self.low, self.high = float(flat.min(initial=self.low)), float(flat.max(initial=self.high))
         for start in range(0, flat.size, _CHUNK):

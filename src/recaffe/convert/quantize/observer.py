@@ -54,7 +54,7 @@ class Observer:
                 statistics.add(x, dilations[-1] if dilations else 1)
 
     def ranges(self) -> dict[str, Range]:
-        """Each with its refinement. A layer that saw only zeros has none."""
+        """Each layer's range, with its refinement. A layer that saw only zeros has none."""
         ranges = {}
         for name, histogram in self._histograms.items():
             if histogram.low < histogram.high:

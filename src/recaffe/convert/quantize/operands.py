@@ -19,7 +19,7 @@ Array = NDArray[np.float32]
 
 
 class Rounded(NamedTuple):
-    """As `RoundedWeights`. `steps` and `offsets` are flat."""
+    """`RoundedWeights` as arrays, with `steps` and `offsets` flat."""
 
     levels: NDArray[np.int8]
     steps: Array

@@ -54,7 +54,7 @@ def most_sensitive(net: Net, ranges: Mapping[str, Range], share: float) -> froze
 
 
 def _cost(layers: Sequence[WiredLayer]) -> float:
-    """For one item, in multiply-adds."""
+    """The layers' work on one item, in multiply-adds."""
     total = 0.0
     for wired in layers:
         places = 1

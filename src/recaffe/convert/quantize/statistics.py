@@ -23,7 +23,10 @@ class ChannelStatistics:
         self._differences, self._pairs = 0.0, 0
 
     def add(self, x: Array, lag: int = 1) -> None:
-        """`x` is (items, channels, ...), and neighbouring taps are `lag` pixels apart."""
+        """Take in a batch.
+
+        `x` is (items, channels, ...), and neighbouring taps are `lag` pixels apart.
+        """
         flat = x.reshape(len(x), x.shape[1], -1)
         self._count += len(flat) * flat.shape[2]
         self._sums += flat.sum((0, 2))

@@ -41,7 +41,10 @@ class _Group:
 
 
 def fuse(function: Function, takes_epilogue: Callable[[Node], bool]) -> Function:
-    """Maps and reductions must have one output each, as traced."""
+    """Join maps into as few loops as can be.
+
+    Maps and reductions must have one output each, as traced.
+    """
     producers = {node.outputs[0]: node for node in function.nodes}
     inlined = _choose_inlined(function)
     groups = _gather(function, inlined, takes_epilogue)

@@ -81,7 +81,10 @@ class LayoutRules:
 
 
 def lay_out(function: Function, inputs: Sequence[View], rules: LayoutRules) -> Layout:
-    """Only the shapes, strides and types of `inputs` matter."""
+    """Give every value a buffer and strides.
+
+    Only the shapes, strides and types of `inputs` matter.
+    """
     return _Layout(function, inputs, rules).run()
 
 

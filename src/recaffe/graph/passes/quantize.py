@@ -57,7 +57,8 @@ def quantize(
     chosen: dict[Tensor, Code] = {}
 
     def encoded(x: Tensor, code: Code) -> Tensor:
-        """As early as can be, so that pooling and concatenation move bytes too."""
+        """x in bytes, rounded as early as can be, so that pooling and concatenation move bytes too.
+        """
         chosen.setdefault(x, code)
         node = producers.get(x)
         if node is None:

@@ -68,7 +68,10 @@ class RoundedWeights(NamedTuple):
 def round_weights(
     op: ops.Op, weights: Tensor, refinement: Refinement, sums_pairs: bool = False
 ) -> RoundedWeights:
-    """For a convolution, a deconvolution or a product. A deconvolution takes no refinement."""
+    """Round weights to bytes.
+
+    For a convolution, a deconvolution or a product. A deconvolution takes no refinement.
+    """
     shape, channel_axis = weights.shape, 0 if isinstance(op, ops.MatrixProduct) else 1
     axes: Sequence[int] = range(1, weights.ndim) if channel_axis else [0]
     if isinstance(op, ops.ConvolutionDataGradient):

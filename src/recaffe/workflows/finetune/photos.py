@@ -54,7 +54,7 @@ def store(
     preparation: Preparation,
     advance: Callable[[int], None],
 ) -> list[Photo]:
-    """Returns those that were stored. The others could not be read, and are logged."""
+    """Write photos to a database, and return those stored. The others are logged as unreadable."""
     is_raw = len(photos) * math.prod(preparation.shape) <= _MOST_RAW_BYTES
 
     def record(photo: Photo) -> bytes | Exception:

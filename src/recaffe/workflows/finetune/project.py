@@ -70,7 +70,7 @@ class Project:
             state.with_suffix(".caffemodel").unlink(missing_ok=True)
 
     def write(self, classifier: Classifier, labels: Sequence[str], recipe: Recipe) -> None:
-        """Everything but the databases. Paths are absolute, so that Caffe can run anywhere."""
+        """Write all but the databases. Paths are absolute, so that Caffe can run anywhere."""
         # Caffe's test nets have no last, shorter batch.
         test_batch = max(n for n in range(1, recipe.batch + 1) if recipe.tests % n == 0)
         training = self._training_definition(classifier, recipe.batch, test_batch)

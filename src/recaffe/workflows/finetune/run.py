@@ -127,7 +127,10 @@ def finetune(
 
 
 def _fingerprint(root: PathLike, classes: Mapping[str, Sequence[str]]) -> str:
-    """It changes when a photo is added, removed, moved to another class, or changes size."""
+    """A digest of the photos.
+
+    It changes when a photo is added, removed, moved to another class, or changes size.
+    """
     digest = hashlib.sha256()
     for path in (path for files in classes.values() for path in files):
         size = os.path.getsize(path) if os.path.exists(path) else -1

@@ -48,7 +48,7 @@ class Classifier:
 
     @property
     def stored_size(self) -> tuple[int, int]:
-        """That of the records. Caffe crops only squares, here seven eighths of the side."""
+        """The records' size. Caffe crops only squares, here seven eighths of the side."""
         _, height, width = self.shape
         side = round(height * 8 / 7)
         return (side, side) if height == width else (height, width)

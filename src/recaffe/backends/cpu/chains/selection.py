@@ -32,7 +32,7 @@ _MARGIN = 1.04
 
 
 class _Costs(NamedTuple):
-    """Of one step, for one image."""
+    """The arithmetic and the traffic of one step, for one image."""
 
     cycles_a_row: float
     # What a product wastes in its last tile.
@@ -172,7 +172,7 @@ def _alone(machine: Machine, link: Link, costs: _Costs) -> float:
 
 
 def _estimates(machine: Machine, links: Sequence[Link], costs: Sequence[_Costs]) -> list[_Estimate]:
-    """For the chains of the last link, the last two, and so on: the best of several heights."""
+    """The best band height and its time, for chains of the last link, the last two, and so on."""
     last = links[-1]
     fewest = ceil_div(machine.threads, last.step.outputs[0].shape[0])
     heights = {ceil_div(last.height, fewest << n) for n in range(6)}

@@ -23,7 +23,10 @@ _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 class MatrixMultiplier(Multiplier):
-    """Its tile is two registers by two. `matrix_tile` is the kernel that drives it."""
+    """AMX's product of matrix registers.
+
+    Its tile is two registers by two. `matrix_tile` is the kernel that drives it.
+    """
 
     # An eighth at best, but operands seldom arrive that fast.
     cost = 0.25
@@ -75,7 +78,10 @@ def is_usable(target: Target) -> bool:
 
 @functools.cache
 def is_permitted() -> bool:
-    """Linux kills a process that uses the registers without having asked for them."""
+    """Ask the system for the use of AMX.
+
+    Linux kills a process that uses the registers without having asked for them.
+    """
     if sys.platform != "linux":
         return False
     request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))

@@ -61,14 +61,14 @@ class Multiplier:
         return range(1, 5 if self.registers == 32 else 4)
 
     def rows(self, vectors: int) -> int:
-        """As many as leave registers for a line, and for the rows' addresses."""
+        """A tile's height: as many rows as leave registers for a line, and for their addresses."""
         return min((self.registers - vectors - self.spare_registers) // vectors, 8)
 
     def tile(self, vectors: int) -> Tile:
         return Tile(self, self.rows(vectors), vectors)
 
     def best_tile(self, columns: int) -> Tile:
-        """The one that wastes least on this many columns."""
+        """The tile that wastes least on this many columns."""
         count = math.ceil(columns / self.lanes)
 
         def cost(vectors: int) -> float:

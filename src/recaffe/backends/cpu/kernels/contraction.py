@@ -23,7 +23,10 @@ _MOST_GATHERED_WORDS = 2048
 
 
 class Run(NamedTuple):
-    """So many steps, from this many bytes into a row of A and from this line of a panel."""
+    """A stretch of the depth.
+
+    So many steps, from this many bytes into a row of A and from this line of a panel.
+    """
 
     offset: int
     line: int
@@ -31,7 +34,8 @@ class Run(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A. The view has each row's first element; all else is in bytes."""
+    """The left operand, A, read in place. `starts` has each row's first element; all else is bytes.
+    """
 
     starts: View
     runs: Sequence[Run]
@@ -55,9 +59,10 @@ def fills_registers(machine: Machine, a: Rows, panels: View) -> bool:
 def contraction_launch(
     machine: Machine, a: Rows, panels: View, epilogue: Epilogue, name: str, tasks: int = 0
 ) -> Launch:
-    """`panels` is (groups, panels, ..., width), and the epilogue's columns are its last axis.
+    """Multiply A by packed panels, and apply the epilogue.
 
-    Given `tasks`, each has about that share of the rows, with all their columns.
+    `panels` is (groups, panels, ..., width), and the epilogue's columns are its last axis. Given
+    `tasks`, each has about that share of the rows, with all their columns.
     """
     groups, panel_count, *_, width = panels.shape
     tile = machine.multiplier(a.starts.dtype).tile(width // machine.lanes)
@@ -101,17 +106,7 @@ def contraction_launch(
         "b_group_step": panels.strides[0] * 4,
         "panel_bytes": panels.strides[1] * 4,
         "loops": walk.loop_table(loops, [a.starts]),
-        # Even with no runs, prefetching looks at the first.
-        "chunks": [
-            [
-                len(runs),
-                *[n for r in runs for n in (r.offset, r.line * tile.line_bytes, r.steps)],
-                0,
-                0,
-                0,
-            ]
-            for runs in chunks
-        ],
+        "chunks": [_run_table(runs, tile.line_bytes) for runs in chunks],
         "chunk_count": len(chunks),
         "rows": rows,
         "tile_rows": tile.rows,
@@ -126,6 +121,15 @@ def contraction_launch(
     tasks = math.prod((groups, row_blocks, panel_blocks))
     scratch_bytes = c_bytes + (block.rows + 2 * tile.rows) * 8
     return Launch(Call(Kernel(contraction_kernel), arguments), tasks, name, scratch_bytes)
+
+
+def _run_table(runs: Sequence[Run], line_bytes: int) -> list[int]:
+    """The number of runs, and then the words of each as the tile reads them."""
+    table = [len(runs)]
+    # An empty one ends it, since prefetching looks at the first even where there is none.
+    for offset, line, steps in [*runs, Run(0, 0, 0)]:
+        table += [offset, line * line_bytes, steps]
+    return table
 
 
 def _chunks(runs: Sequence[Run], depth: int, most: int) -> list[Sequence[Run]]:

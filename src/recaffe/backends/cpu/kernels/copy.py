@@ -34,7 +34,10 @@ def map_launches(
     outputs: Sequence[View],
     new_scratch: NewScratch,
 ) -> list[Launch]:
-    """Large operands in another order than the first output's are transposed on the way."""
+    """Compute a map.
+
+    Large operands in another order than the first output's are transposed on the way.
+    """
     leader = outputs[0]
     if expression == COPY and inputs[0].shape == leader.shape:
         return [copy_launch(machine, inputs[0], leader)]

@@ -65,7 +65,10 @@ def fits(window: Window, group: int, shape: Shape) -> bool:
 def depthwise_launch(
     machine: Machine, window: Window, transposed: bool, x: View, weights: View, epilogue: Epilogue
 ) -> Launch:
-    """`weights` is (taps * a group's channels, channels). `transposed` needs a stride of 1."""
+    """Convolve narrow groups, or take their data gradient.
+
+    `weights` is (taps * a group's channels, channels). `transposed` needs a stride of 1.
+    """
     batch, channels, height, width = epilogue.shape
     group, weights_step = weights.shape[0] // math.prod(window.kernel), weights.strides[0] * 4
     spans = [(n - 1) * d for n, d in zip(window.kernel, window.dilation, strict=True)]
@@ -199,7 +202,10 @@ def _finish(
     written: Value,
     mask: Value | None,
 ) -> None:
-    """The first `written` pixels of each line belong to the block before."""
+    """Apply the epilogue to a block, and store it.
+
+    The first `written` pixels of each line belong to the block before.
+    """
     (image, channel, y, x), count = place, len(kinds) - len(expression.results)
     steps = [kind.step(k, f"step{n}") for n, kind in enumerate(kinds)]
 

@@ -49,7 +49,7 @@ def _joined(runs: Iterable[Run], step: int) -> list[Run]:
 
 
 def _channel_rows(x: View, starts: View, taps: Iterable[tuple[int, int]], panels: View) -> Rows:
-    """For x with its channels innermost, given each tap's number and offset."""
+    """The windows of x as rows of A, given each tap's number and offset. Channels are innermost."""
     words = panels.shape[3]
     runs = (
         Run(offset * x.item_size + part.offset, tap * words + part.line, part.steps)
@@ -77,7 +77,10 @@ def _evenly_spaced(rows: Rows) -> Rows:
 def forward_launch(
     machine: Machine, window: Window, planar: bool, x: View, panels: View, epilogue: Epilogue
 ) -> Launch:
-    """With `planar`, x is dense along its rows, and the panels' lines are in Caffe's order."""
+    """A convolution as one product.
+
+    With `planar`, x is dense along its rows, and the panels' lines are in Caffe's order.
+    """
     starts = _pixels(x, epilogue.shape[2:], window.stride)
     offsets = _tap_offsets(x, window)
     if planar:
@@ -96,7 +99,10 @@ def forward_launch(
 def transposed_launches(
     machine: Machine, window: Window, y: View, panels: View, epilogue: Epilogue
 ) -> list[Launch]:
-    """Outputs that are a whole number of strides apart see the same taps: a convolution each."""
+    """A convolution's data gradient, which is also a deconvolution.
+
+    Outputs that are a whole number of strides apart see the same taps: a convolution each.
+    """
     size, launches = epilogue.shape[2:], []
     # Narrow pixels of different phases share cache lines, so one task writes them all.
     tasks, written = 0, epilogue.outputs[0]
@@ -138,7 +144,10 @@ def weight_gradient_launches(
     epilogue: Epilogue,
     new_scratch: NewScratch,
 ) -> list[Launch]:
-    """Only a kernel of one tap comes out in Caffe's order; others have the outputs innermost."""
+    """A convolution's weight gradient, as a sum of outer products.
+
+    Only a kernel of one tap comes out in Caffe's order; others have the outputs innermost.
+    """
     size, (outputs, channels) = y.shape[2:], epilogue.shape[:2]
     outputs //= groups
     offsets: Sequence[int] = _tap_offsets(x, window)

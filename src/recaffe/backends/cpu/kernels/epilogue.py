@@ -53,16 +53,16 @@ class Epilogue(NamedTuple):
         )
 
     def by_pixel(self) -> Epilogue:
-        """With the channels, which are a kernel's columns, on the last axis."""
+        """The same, with the channels, which are a kernel's columns, on the last axis."""
         order = channels_last(len(self.shape))
         return self.viewed(lambda view: view.permute(order))
 
 
 def epilogue_call(epilogue: Epilogue, rows_ahead: int, source: str = "float32") -> Call:
-    """Columns are the last axis, and rows are the others in order.
+    """The kernel that takes a block of results through the fused map.
 
-    While it works on one row, the kernel prefetches the row so many further on. `source` is the
-    type of the results.
+    Columns are the last axis, and rows are the others in order. While it works on one row, the
+    kernel prefetches the row so many further on. `source` is the type of the results.
     """
     views = [*epilogue.operands, *epilogue.outputs]
     *shape, columns = epilogue.shape
@@ -98,7 +98,7 @@ def epilogue_kernel(
     with walk.runs(k, *span, starts, _ROWS_AT_ONCE) as (firsts, row_steps, length):
 
         def column(at: Value, mask: Value | None) -> None:
-            """Down the rows, so that a bias is read only once."""
+            """Map one vector of columns down the rows, so that a bias is read only once."""
             places = [k.variable(a + at * s) for a, s in zip(firsts, steps, strict=True)]
 
             def operand(n: int) -> Value:

@@ -15,7 +15,10 @@ MOST_PARTS = 8
 
 
 def interleave_launch(machine: Machine, parts: Sequence[View], output: View) -> Launch:
-    """Channels are innermost, and each part has a vector of them at least."""
+    """Deal the parts' channels in turn into one image.
+
+    Channels are innermost, and each part has a vector of them at least.
+    """
     views = [view.permute(channels_last(len(output.shape))) for view in (*parts, output)]
     loops = merge_axes(views[-1].shape[:-1], [view.strides for view in views])
     inner = parts[0].shape[1], (1,) * len(views)

@@ -25,8 +25,10 @@ NewScratch = Callable[..., View]
 
 
 class Call(NamedTuple):
-    """Each argument becomes one word: an int as it is, a float as float32 bits, a View as its
-    address, a Call as the address of its block, and a list as the address of its items' words.
+    """A kernel with its arguments.
+
+    Each argument becomes one word: an int as it is, a float as float32 bits, a View as its address,
+    a Call as the address of its block, and a list as the address of its items' words.
     """
 
     kernel: Kernel
@@ -81,7 +83,8 @@ class Machine(NamedTuple):
         return min(max(self.threads - 2, 0) / 14, 1)
 
     def tasks_for(self, cycles: float) -> int:
-        """Several a thread, so that one that is held up can be relieved."""
+        """The number of tasks for this much work: several a thread, so that others can relieve one.
+        """
         if self.threads == 1:
             return 1
         tasks = min(int(cycles // _LEAST_CYCLES_A_TASK), self.threads * _TASKS_A_THREAD)

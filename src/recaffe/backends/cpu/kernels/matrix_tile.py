@@ -133,7 +133,10 @@ def _gather(
     places: Value,
     gathered: Value,
 ) -> None:
-    """Runs are copied in order, as whole vectors, so each mends what the one before it overran."""
+    """Copy a tile's windows into dense rows.
+
+    Runs are copied in order, as whole vectors, so each mends what the one before it overran.
+    """
     words, place = k.vector("i32"), k.variable(places)
     with k.loop(runs, runs_end, RUN_BYTES) as run:
         size, start = k.word(run, 2) * 4, k.word(place.get(), 0)
@@ -164,7 +167,10 @@ def _tile(
     accumulate: Value,
     is_first: Value,
 ) -> None:
-    """`shape` counts registers. The first tile to read a panel also fetches it from memory."""
+    """Multiply one tile in the matrix registers.
+
+    `shape` counts registers. The first tile to read a panel also fetches it from memory.
+    """
     (high, wide), (a, b, c), pitch = shape, operands, k.argument("pitch")
     sums = {
         i * 2 + j: c + (i * SIDE * _C_STEP + j * _ROW_BYTES)

@@ -43,7 +43,10 @@ _PIXELS_AHEAD = 6
 
 
 class Factor(NamedTuple):
-    """At each place in `depth`, `length` adjacent elements from each of `offsets` further on."""
+    """One operand of a sum of outer products.
+
+    At each place in `depth`, `length` adjacent elements from each of `offsets` further on.
+    """
 
     depth: View
     offsets: Sequence[int]
@@ -61,7 +64,10 @@ def outer_launches(
     new_scratch: NewScratch,
     name: str,
 ) -> list[Launch]:
-    """The result is (groups, ...rows of `a`, columns of `b`). `b` has one offset, which is 0."""
+    """Sum the outer products of `a` and `b` over their depth.
+
+    The result is (groups, ...rows of `a`, columns of `b`). `b` has one offset, which is 0.
+    """
     lanes, columns = machine.lanes, b.length
     tile = machine.multiplier(dtype).best_tile(columns)
     rows, panels, depth = len(a.offsets) * a.length, ceil_div(columns, tile.width), a.depth.size
@@ -156,7 +162,10 @@ def outer_launches(
 
 
 def _lines_at_once(tile: Tile) -> int:
-    """A matrix multiplier reads squares of words, whose rows run along the depth."""
+    """How many lines a step of the tile takes.
+
+    A matrix multiplier reads squares of words, whose rows run along the depth.
+    """
     return tile.lanes if isinstance(tile.multiplier, MatrixMultiplier) else 1
 
 

@@ -14,7 +14,10 @@ def per_word(dtype: str) -> int:
 
 
 def panels_shape(shape: Shape, width: int, dtype: str) -> Shape:
-    """(groups, columns, outer, inner) gives (groups, panels, outer, words of inner, width)."""
+    """The shape of packed weights.
+
+    (groups, columns, outer, inner) gives (groups, panels, outer, words of inner, width).
+    """
     groups, columns, outer, inner = shape
     return groups, ceil_div(columns, width), outer, ceil_div(inner, per_word(dtype)), width
 
@@ -28,7 +31,10 @@ def with_spare_lines(panels: Shape, spare: int) -> Shape:
 def spaced_packing_launches(
     machine: Machine, source: View, lines: View, dtype: str, new_scratch: NewScratch
 ) -> list[Launch]:
-    """`lines` has a shape from `with_spare_lines`."""
+    """Pack weights into panels with zeros between them.
+
+    `lines` has a shape from `with_spare_lines`.
+    """
     shape = panels_shape(source.shape, lines.shape[-1], dtype)
     used, (groups, count, total, width) = shape[2] * shape[3], lines.shape
     panels = lines.box((0,) * 4, (groups, count, used, width)).reshape(shape)
@@ -41,7 +47,10 @@ def spaced_packing_launches(
 def packing_launches(
     machine: Machine, source: View, panels: View, dtype: str, new_scratch: NewScratch
 ) -> list[Launch]:
-    """The shapes are those of `panels_shape`. What a word or the last panel lacks is zero."""
+    """Pack weights into panels.
+
+    The shapes are those of `panels_shape`. What a word or the last panel lacks is zero.
+    """
     launches = []
     groups, columns, outer, _ = source.shape
     words, width = panels.shape[3:]

@@ -43,13 +43,16 @@ class Partition(NamedTuple):
 
 
 def reused_bytes(machine: Machine) -> int:
-    """What a task reuses should stay in the second-level cache, beside what streams through."""
+    """How much a task may reuse and still find in the second-level cache, beside what streams."""
     return machine.cache_bytes * 9 // 32
 
 
 @functools.lru_cache(1024)
 def partition(machine: Machine, tile: Tile, product: Product, tasks: int = 0) -> Partition:
-    """Given `tasks`, each has about that share of the rows, with all their columns."""
+    """Divide a product among tasks.
+
+    Given `tasks`, each has about that share of the rows, with all their columns.
+    """
     if not tasks and (isinstance(tile.multiplier, MatrixMultiplier) or machine.threads > 4):
         return _by_traffic(machine, tile, product)
     groups, rows, columns, words, passes, *_ = product
@@ -77,14 +80,20 @@ def partition(machine: Machine, tile: Tile, product: Product, tasks: int = 0) ->
 
 
 def _least_row_blocks(machine: Machine, tile: Tile, product: Product, rows_outer: bool) -> int:
-    """Unless rows are outermost, a task's rows must stay in the cache from panel to panel."""
+    """The fewest blocks into which to cut the rows.
+
+    Unless rows are outermost, a task's rows must stay in the cache from panel to panel.
+    """
     row_bytes = max(min(product.pitch, product.words * 4 // product.passes), 4)
     most_rows = _MOST_ROWS_A_TASK if rows_outer else min(reused_bytes(machine) // row_bytes, 384)
     return ceil_div(ceil_div(product.rows, tile.rows), max(most_rows // tile.rows, 8))
 
 
 def _by_traffic(machine: Machine, tile: Tile, product: Product) -> Partition:
-    """With many threads or a fast multiplier, fetching operands can outlast multiplying them."""
+    """The partition whose arithmetic and fetching together take least time.
+
+    With many threads or a fast multiplier, fetching operands can outlast multiplying them.
+    """
     groups, rows, columns, words, passes, pitch, in_place = product
     tiles, panels = ceil_div(rows, tile.rows), ceil_div(columns, tile.width)
     is_matrix, panel_bytes = isinstance(tile.multiplier, MatrixMultiplier), words * tile.line_bytes

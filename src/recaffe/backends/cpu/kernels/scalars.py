@@ -118,7 +118,10 @@ def _is_number(instruction: Instruction) -> bool:
 def evaluate(
     k: Builder, expression: Expression, operands: Sequence[Value], parameters: Sequence[Value]
 ) -> list[Value]:
-    """Nothing is contracted or reordered, so a value computed twice comes out the same."""
+    """Emit the code of an expression.
+
+    Nothing is contracted or reordered, so a value computed twice comes out the same.
+    """
 
     def number(value: Value) -> Value:
         return value if "float" in value.type else k.select(value, k.floats(1), 0)

@@ -69,7 +69,10 @@ def _relax(k: Builder, team: Value, spins: Variable) -> None:
 
 @contextmanager
 def _without_denormals(k: Builder) -> Iterator[None]:
-    """Decaying momentum ends up denormal, which costs x86 a hundred cycles an operation."""
+    """Flush denormal numbers to zero while the body runs.
+
+    Decaying momentum ends up denormal, which costs x86 a hundred cycles an operation.
+    """
     if not k.target.is_x86:
         yield
         return

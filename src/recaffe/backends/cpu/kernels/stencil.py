@@ -36,7 +36,7 @@ def window_launch(
     other: View | None,
     epilogue: Epilogue,
 ) -> Launch:
-    """Channels are innermost in `source` and `other`."""
+    """Pool or convolve each channel alone. Channels are innermost in `source` and `other`."""
     launch = _launch(machine, kind, window, transposed, source, other, epilogue.shape, {})
     fused_map = epilogue_call(epilogue.by_pixel(), launch.call.arguments["batch"])
     return launch._replace(
@@ -47,7 +47,10 @@ def window_launch(
 def depthwise_gradient_launches(
     machine: Machine, window: Window, x: View, y: View, output: View, new_scratch: NewScratch
 ) -> list[Launch]:
-    """`output` is (taps, channels). Each task sums its own lines first."""
+    """A depthwise convolution's weight gradient.
+
+    `output` is (taps, channels). Each task sums its own lines first.
+    """
     lines = y.size // (y.shape[1] * y.shape[-1])
     tasks = min(max(machine.tasks_for(y.size), ceil_div(lines * y.shape[-1], 8192)), lines)
     partial = new_scratch((tasks, output.shape[0], round_up(output.shape[1], machine.lanes)))

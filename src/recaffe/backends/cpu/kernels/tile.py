@@ -24,7 +24,10 @@ NO_EPILOGUE = -1
 def tile_kernel(
     k: Builder, multiplier: Multiplier, rows: int, vectors: int, line_bytes: int, words_a_step: int
 ) -> None:
-    """Each step prefetches one address: from `ahead`, plus word `ahead_word` of the run."""
+    """Multiply one tile in registers, and store it or add it to C.
+
+    Each step prefetches one address: from `ahead`, plus word `ahead_word` of the run.
+    """
     table, a, b, c, runs, runs_end, accumulate, ahead, ahead_step, ahead_word = k.parameters(10)
     size, line_type = k.lanes * 4, k.vector("float" if multiplier.per_word == 1 else "i32")
     totals = multiplier.new_totals(k, rows, vectors)
@@ -105,11 +108,12 @@ def multiply_call(
 
 
 def multiply_kernel(k: Builder, rows_outer: bool) -> None:
-    """`table` has each row's offset from `a`, and a tile of spare entries that can be read.
+    """Multiply a block tile by tile, and hand the results to the epilogue.
 
-    `b` and `c` are at the first panel. `first_row` and `first_column` tell the epilogue
-    where the block's first row and the column of panel 0 belong. `prefetches`, unless it is 0,
-    lists what the first tiles prefetch instead: their number, then each one's address and step.
+    `table` has each row's offset from `a`, and a tile of spare entries that can be read. `b` and
+    `c` are at the first panel. `first_row` and `first_column` tell the epilogue where the block's
+    first row and the column of panel 0 belong. `prefetches`, unless it is 0, lists what the first
+    tiles prefetch instead: their number, then each one's address and step.
     """
     table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(13)
     runs, runs_end, accumulate, first_row, first_column, prefetches = rest

@@ -14,7 +14,7 @@ SIDES = (4, 6, 7, 8)
 
 
 class Transform(NamedTuple):
-    """Of F(outputs, taps). A gradient goes through the transpose."""
+    """A transform of Winograd's F(outputs, taps). A gradient goes through the transpose."""
 
     part: Literal["input", "weights", "output"]
     outputs: int
@@ -37,7 +37,10 @@ def _combine(k: Builder, factors: Sequence[float], values: Sequence[Value]) -> V
 
 
 def _apply(k: Builder, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
-    """Opposite points give rows, or columns, that differ only in signs, and so share their work."""
+    """Multiply vectors by a transform's matrix.
+
+    Opposite points give rows, or columns, that differ only in signs, and so share their work.
+    """
     lone = 1 + max(len(matrix), len(values)) % 2
     if len(matrix) >= len(values):
         results = [_combine(k, row, values) for row in matrix[:lone]]

@@ -60,7 +60,7 @@ def fused_kernel(k: Builder) -> None:
 
 
 def weights_shape(panels: Shape, kernel: Shape, outputs: int) -> Shape:
-    """(planes, elements), from the shape of the plain panels."""
+    """The shape of transformed weights, (planes, elements), from that of the plain panels."""
     size = math.prod(panels) // kernel[-1] ** 2
     return (outputs + kernel[-1] - 1) ** 2, apart(size * 4) // 4
 
@@ -68,7 +68,10 @@ def weights_shape(panels: Shape, kernel: Shape, outputs: int) -> Shape:
 def weights_launch(
     machine: Machine, panels: View, target: View, transform: Transform, flipped: bool
 ) -> Launch:
-    """Each plane is laid out as `panels` would be with one tap for each layer."""
+    """Transform panels of weights into planes.
+
+    Each plane is laid out as `panels` would be with one tap for each layer.
+    """
     groups, count, taps, channels, width = panels.shape
     square, tap_bytes = transform.taps**2, channels * width * 4
     layers = taps // square
@@ -97,7 +100,7 @@ def convolution_launches(
     epilogue: Epilogue,
     new_scratch: NewScratch,
 ) -> list[Launch]:
-    """With groups, each must have whole vectors of channels."""
+    """Convolve by Winograd's method. With groups, each must have whole vectors of channels."""
     tiling = Tiling(machine, window, outputs, epilogue.shape)
     channels, columns = x.shape[1] // groups, epilogue.shape[1] // groups
     layer_bytes = round_up(x.shape[1], machine.lanes) * 4

@@ -54,7 +54,10 @@ def weight_gradient_launches(
     result: View,
     new_scratch: NewScratch,
 ) -> list[Launch]:
-    """`result` is (groups, channels, taps, columns), with the columns rounded up to vectors."""
+    """A weight gradient by Winograd's method.
+
+    `result` is (groups, channels, taps, columns), with the columns rounded up to vectors.
+    """
     tiling, lanes = Tiling(machine, window, outputs, y.shape), machine.lanes
     _, channels, taps, columns = result.shape
     # Every group must start on a panel.

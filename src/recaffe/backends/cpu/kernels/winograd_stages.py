@@ -221,7 +221,10 @@ def stage_kernel(k: Builder) -> None:
 def product_arguments(
     multiply: Call, table: list[int], runs: list[int], batches: list[tuple[int, int, int]]
 ) -> dict[str, Any]:
-    """For `multiply_batch`. A batch is a plane of a group: its offsets in A, B and C."""
+    """The arguments of the planes' products.
+
+    For `multiply_batch`. A batch is a plane of a group: its offsets in A, B and C.
+    """
     return {
         "multiply": multiply,
         "table": table + table[-1:] * multiply.arguments["tile_rows"],

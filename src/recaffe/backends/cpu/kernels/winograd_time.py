@@ -25,7 +25,10 @@ _BARRIER = 4000
 
 
 class WinogradWork(NamedTuple):
-    """Channels and columns are those of one group. Taps before the last two axes are channels."""
+    """The sizes from which to estimate the time of Winograd's method.
+
+    Channels and columns are those of one group. Taps before the last two axes are channels.
+    """
 
     groups: int
     tiles: int
@@ -34,11 +37,11 @@ class WinogradWork(NamedTuple):
     columns: int
 
     def weights(self, machine: Machine) -> int:
-        """In vectors."""
+        """The size of the transformed weights, in vectors."""
         return self.groups * self.planes * self.channels * ceil_div(self.columns, machine.lanes)
 
     def arithmetic(self, machine: Machine) -> tuple[int, int]:
-        """That of the products, and that of the transforms."""
+        """The time of the products, and that of the transforms."""
         read, written = self._vectors(machine)
         rows = self.groups * self.tiles * self.planes
         overhead = _PLANE_OVERHEAD if self.groups == 1 else _GROUPED_PLANE_OVERHEAD
@@ -46,14 +49,15 @@ class WinogradWork(NamedTuple):
         return rows * written * (self.channels + TILE_OVERHEAD), rows * transforms
 
     def fused(self, machine: Machine) -> float:
-        """Each task takes its tiles through all stages, and so every thread reads all weights."""
+        """The time if each task takes its tiles through all stages, and so reads all the weights.
+        """
         row_tiles = ceil_div(self.tiles, machine.multiplier().best_tile(self.columns).rows)
         share = ceil_div(row_tiles, machine.threads) / row_tiles
         products, transforms = (share * part for part in self.arithmetic(machine))
         return transforms + math.hypot(products, self.weights(machine) * VECTOR_PREFETCHED)
 
     def staged(self, machine: Machine) -> float:
-        """The threads share each stage, and so the planes pass between their cores."""
+        """The time if the threads share each stage, so that the planes pass between their cores."""
         products, transforms = self.arithmetic(machine)
         # Reading the weights overlaps the products, though never wholly.
         work = transforms + math.hypot(products, self.weights(machine) * VECTOR_PREFETCHED)

@@ -11,7 +11,10 @@ from recaffe.codegen.builder import Builder, Value
 
 
 def zeros_kernel(k: Builder, dtype: str) -> None:
-    """Takes the tile's image, the place of its first input, and its outputs."""
+    """Make exact the outputs of a tile whose windows hold only zeros.
+
+    Takes the tile's image, the place of its first input, and its outputs.
+    """
     image, z, y, x, pixels = k.parameters(5)
     access, taps, side = Access(dtype), k.argument("taps"), k.argument("outputs")
 
