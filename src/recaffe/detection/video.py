@@ -15,7 +15,7 @@ import numpy as np
 from recaffe.detection.frames import Footage, Frame
 from recaffe.errors import FileError, UsageError
 from recaffe.formats.atomic import atomic_file
-from recaffe.vision.clips import open_container
+from recaffe.vision.clips import bgr_converter, open_container
 from recaffe.vision.decode import Pixels
 
 # By extension: FFmpeg's container and codec.
@@ -38,7 +38,7 @@ def open_video(path: Path) -> Footage:
 
 
 def _frames(path: Path, container: Any) -> Generator[Frame, None, None]:
-    numbers = itertools.count()
+    numbers, to_bgr = itertools.count(), bgr_converter()
 
     def failure(seconds: float | None, error: av.FFmpegError) -> Frame:
         number = next(numbers)
@@ -56,9 +56,7 @@ def _frames(path: Path, container: Any) -> Generator[Frame, None, None]:
                     continue
                 for picture in pictures:
                     # Phones store sideways pictures, and a note to turn them.
-                    image = np.rot90(
-                        picture.to_ndarray(format="bgr24"), round(picture.rotation / 90)
-                    )
+                    image = np.rot90(to_bgr(picture), round(picture.rotation / 90))
                     yield Frame(path, next(numbers), image, picture.time)
         except av.FFmpegError as error:
             yield failure(None, error)

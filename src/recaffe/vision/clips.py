@@ -1,6 +1,6 @@
 """Reading chosen frames of a video file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -29,6 +29,18 @@ def open_container(path: Path) -> Any:
     return container
 
 
+def bgr_converter() -> Callable[[Any], Pixels]:
+    """A function from a PyAV frame to its pixels, as (height, width, 3) and blue first.
+
+    PyAV's own converter lives as long as the calling thread. A forked child would free it, and
+    wait for ever for FFmpeg's threads, which the child does not have.
+    """
+    from av.video.reformatter import VideoReformatter
+
+    reformatter: Any = VideoReformatter()
+    return lambda frame: reformatter.reformat(frame, format="bgr24").to_ndarray()
+
+
 def count_frames(path: Path) -> int:
     with _reading(path) as container:
         stated: int = container.streams.video[0].frames
@@ -39,7 +51,8 @@ def read_frames(path: Path, numbers: Sequence[int]) -> list[Pixels]:
     """The frames with these rising numbers, from 0, each (3, height, width) and blue first."""
     with _reading(path) as container:
         pictures = enumerate(islice(container.decode(video=0), numbers[-1] + 1))
-        frames = [each.to_ndarray(format="bgr24") for number, each in pictures if number in numbers]
+        to_bgr = bgr_converter()
+        frames = [to_bgr(each) for number, each in pictures if number in numbers]
     if len(frames) < len(numbers):
         raise DataError(f"{path} ends before frame {numbers[-1]}, counting from 0")
     return [frame.transpose(2, 0, 1) for frame in frames]
