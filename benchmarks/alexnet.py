@@ -61,7 +61,7 @@ def recaffe_step(database: str, batch: int) -> Step:
 def layer_list(definition: Message) -> list[nets.Layer]:
     """The net in the form from which the benchmarks build PyTorch's."""
     layers = []
-    for wired in Net(definition, pb.TRAIN, device="reference").sites:
+    for wired in Net(definition, pb.TRAIN, device="reference").layers:
         layer, settings = wired.definition, {}
         if layer.type in ("Convolution", "Pooling"):
             window = getattr(layer, f"{layer.type.lower()}_param")

@@ -68,7 +68,7 @@ class ExpressionBuilder:
                 positions.append(self.add(Instruction(name, moved, value)))
         return [positions[result] for result in expression.results]
 
-    def finish(self, results: list[int]) -> Expression:
+    def build(self, results: list[int]) -> Expression:
         return Expression(tuple(self._positions), tuple(results))
 
 

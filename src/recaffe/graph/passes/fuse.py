@@ -184,7 +184,7 @@ def _emit(
 
     stages = {origin.stage for value in group.members for origin in producers[value].origins}
     outputs = tuple(value for value in group.members if value in needed)
-    expression = builder.finish([position(value) for value in outputs])
+    expression = builder.build([position(value) for value in outputs])
     if is_core:
         op = ops.Fused(first.op, len(first.inputs), expression)
         return Node(op, (*first.inputs, *operands[1:]), outputs, tuple(origins))

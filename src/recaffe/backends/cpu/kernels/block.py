@@ -52,11 +52,11 @@ def block_call(
     )
     batch = 0 if block.is_carried else max(_BATCH_BYTES // tile_bytes, 1)
     rows_ahead = tile.rows * (1 if rows_outer else batch or 1)
-    finish = epilogue_call(
+    fused_map = epilogue_call(
         epilogue, rows_ahead, "int32" if tile.multiplier.is_integer else "float32"
     )
     if grid:
-        finish = cropping_call(finish, grid, epilogue.shape[1:3])
+        fused_map = cropping_call(fused_map, grid, epilogue.shape[1:3])
     if is_matrix:
         return matrix_multiply_call(
             tile,
@@ -67,7 +67,7 @@ def block_call(
             most_words=block.words,
             kept=(block.rows, block.panels) if block.is_carried else None,
             in_place=in_place,
-            epilogue=finish,
+            epilogue=fused_map,
         )
     c_steps, c_bytes = (tile.line_bytes, tile_bytes, 0), batch * tile_bytes
     if block.is_carried:
@@ -82,7 +82,7 @@ def block_call(
         a_step=a_step,
         panel_bytes=panel_bytes,
         c_steps=c_steps,
-        epilogue=finish,
+        epilogue=fused_map,
         rows_outer=rows_outer,
         a_ahead_step=a_ahead_step,
         batch=batch,

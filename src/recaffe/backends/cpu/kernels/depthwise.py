@@ -148,7 +148,7 @@ def depthwise_kernel(
             # Hidden from LLVM, which would keep every tap's address on the stack.
             place = tuple(map(k.opaque, (image, at, y, x)))
             totals = _convolve(k, block, place, zeros)
-            _finish(k, block, expression, kinds, varies, place, totals, wanted - x, mask)
+            _store(k, block, expression, kinds, varies, place, totals, wanted - x, mask)
 
 
 def _convolve(
@@ -191,7 +191,7 @@ def _convolve(
     return [[total.get() for total in line] for line in totals]
 
 
-def _finish(
+def _store(
     k: Builder,
     block: _Block,
     expression: Expression,

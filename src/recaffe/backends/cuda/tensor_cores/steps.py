@@ -41,5 +41,5 @@ def _after_scaling(epilogue: Epilogue, scale: View) -> Epilogue:
     builder, count = ExpressionBuilder(), len(epilogue.operands)
     scaled = builder.add(Instruction("mul", (builder.load(0), builder.load(count + 1))))
     others = [builder.load(n + 1) for n in range(count)]
-    expression = builder.finish(builder.inline(epilogue.expression, [scaled, *others]))
+    expression = builder.build(builder.inline(epilogue.expression, [scaled, *others]))
     return Epilogue(expression, [*epilogue.operands, scale], epilogue.outputs)
