@@ -272,8 +272,7 @@ class Builder:
         self.intrinsic("prefetch.p0", "void", self.pointer(address, offset), *flags)
 
     def stack(self, size: int) -> Value:
-        """Reserve aligned bytes. Keep a frame under a page, or Windows wants a probe that we lack.
-        """
+        """Reserve aligned bytes. Keep a frame under a page, or Windows wants a stack probe."""
         slot = self.emit("ptr", f"alloca [{size} x i8], align 64", at_entry=True)
         return self.emit(INT, f"ptrtoint {slot} to i64", at_entry=True)
 

@@ -57,8 +57,7 @@ def quantize(
     chosen: dict[Tensor, Code] = {}
 
     def encoded(x: Tensor, code: Code) -> Tensor:
-        """x in bytes, rounded as early as can be, so that pooling and concatenation move bytes too.
-        """
+        """x in bytes, rounded early, so that pooling and concatenation move bytes too."""
         chosen.setdefault(x, code)
         node = producers.get(x)
         if node is None:

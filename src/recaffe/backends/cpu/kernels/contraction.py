@@ -34,8 +34,7 @@ class Run(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The left operand, A, read in place. `starts` has each row's first element; all else is bytes.
-    """
+    """The left operand, A, read in place. `starts` has its rows; all else is in bytes."""
 
     starts: View
     runs: Sequence[Run]

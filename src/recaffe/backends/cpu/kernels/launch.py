@@ -83,8 +83,7 @@ class Machine(NamedTuple):
         return min(max(self.threads - 2, 0) / 14, 1)
 
     def tasks_for(self, cycles: float) -> int:
-        """The number of tasks for this much work: several a thread, so that others can relieve one.
-        """
+        """The tasks for this much work: several a thread, so that others can relieve one."""
         if self.threads == 1:
             return 1
         tasks = min(int(cycles // _LEAST_CYCLES_A_TASK), self.threads * _TASKS_A_THREAD)

@@ -49,8 +49,7 @@ class WinogradWork(NamedTuple):
         return rows * written * (self.channels + TILE_OVERHEAD), rows * transforms
 
     def fused(self, machine: Machine) -> float:
-        """The time if each task takes its tiles through all stages, and so reads all the weights.
-        """
+        """The time if each task takes its tiles through all stages, reading all the weights."""
         row_tiles = ceil_div(self.tiles, machine.multiplier().best_tile(self.columns).rows)
         share = ceil_div(row_tiles, machine.threads) / row_tiles
         products, transforms = (share * part for part in self.arithmetic(machine))
