@@ -123,3 +123,15 @@ def test_a_damaged_refinement_is_refused(workdir, damage):
     Path("file").write_text(json.dumps(record))
     with pytest.raises(recaffe.FileError, match="layer 'c' needs means"):
         read_calibration("file")
+
+
+def test_equalising_leaves_room_for_channels_that_are_seldom_loud(workdir):
+    """Each picture wakes one channel, as a class does, and calibration sees only half of them."""
+    build(workdir, given("data", 1, 32, 6, 6), conv("a", "data", 32), device="reference").save(
+        "weights"
+    )
+    x = np.abs(noise((32, 32, 6, 6))) / 20
+    x[range(32), range(32), 2, 2] = 10
+    recaffe.quantize(*FILES, x[:16], float_share=0)
+    seen, unseen = (error(as_onnx(part)[1], part) for part in (x[:16], x[16:]))
+    assert 0 < unseen < 1.5 * seen

@@ -17,8 +17,10 @@ _WORTH_EQUALISING = 0.6
 
 class ChannelStatistics:
     def __init__(self, channels: int) -> None:
-        self._count = 0
-        self._sums, self._squares, self._largest = np.zeros((3, channels))
+        self._items = self._count = 0
+        self._sums, self._squares = np.zeros((2, channels))
+        # Each channel's largest magnitude, in the even items and in the odd ones.
+        self._largest = np.zeros((2, channels))
         # Of the squared differences between neighbours along the last axis.
         self._differences, self._pairs = 0.0, 0
 
@@ -31,7 +33,9 @@ class ChannelStatistics:
         self._count += len(flat) * flat.shape[2]
         self._sums += flat.sum((0, 2))
         self._squares += np.einsum("ncp,ncp->c", flat, flat)
-        self._largest = np.maximum(self._largest, np.maximum(flat.max((0, 2)), -flat.min((0, 2))))
+        halves = np.arange(self._items, self._items + len(flat)) % 2
+        np.maximum.at(self._largest, halves, np.maximum(flat.max(2), -flat.min(2)))
+        self._items += len(flat)
         if x.ndim > 2 and x.shape[-1] > lag:
             steps = (x[..., lag:] - x[..., :-lag]).ravel()
             self._differences += float(np.einsum("i,i", steps, steps))
@@ -54,7 +58,7 @@ class ChannelStatistics:
 
         `extent` is the largest magnitude in the input's range, whose bytes are `step` apart.
         """
-        used = np.clip(_HEADROOM * self._largest / extent, _LEAST_SHARE, 1)
+        used = self._reach(extent)
         taps = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
         energy, peaks = np.einsum("goct,goct->goc", taps, taps), np.abs(taps).max(3)
         variances = self.variances.reshape(groups, 1, -1)
@@ -69,6 +73,15 @@ class ChannelStatistics:
 
         best = min((0.25, 0.5, 0.75, 1.0), key=error)
         return _short(used**best) if error(best) < _WORTH_EQUALISING * error(0) else ()
+
+    def _reach(self, extent: float) -> NDArray[np.float64]:
+        """The part of `extent` that each channel may reach, on inputs that have not been seen.
+
+        Late in a net a channel is loud only for a few classes, and clipping it loses the answer.
+        So all get the room that any would have needed, had only half the items been seen.
+        """
+        less, more = np.sort(np.clip(self._largest / extent, _LEAST_SHARE, 1), 0)
+        return np.asarray(more * max((more / less).max(), _HEADROOM)).clip(max=1)
 
 
 def _short(values: NDArray[np.float64]) -> tuple[float, ...]:
