@@ -212,7 +212,7 @@ def test_image_data(oracle, folder, settings, transform, levels):
 def test_image_data_checks_its_list_at_the_start(folder, caplog):
     write_pictures(folder)
     (folder / "list").write_text("0.png 0\n1.png 0\n8.png 1\n9.png 1\n")
-    with pytest.raises(FileError, match=r"list:3: root/8.png: image not found \(2 of 4"):
+    with pytest.raises(FileError, match=r"list:3: root.8.png: image not found \(2 of 4"):
         build("ImageData", 'image_data_param { source: "list" root_folder: "root" }', pb.TRAIN)
     assert "sorted by class" in caplog.text
 

@@ -102,6 +102,10 @@ class PipelineCompiler(Compiler, LayoutRules, Generic[Lowered]):
     @abstractmethod
     def takes_epilogue(self, node: Node) -> bool: ...
 
+    def takes_sums(self, node: Node) -> bool:
+        """For training: whether this op's epilogue can also add up each channel."""
+        return False
+
     def join_steps(self, layout: Layout) -> Layout:
         """For inference: replace runs of steps by ops of the back end's own that do them all."""
         return layout
@@ -202,7 +206,8 @@ class _Compiled:
         prepared: Sequence[View] = (),
         preparations: Sequence[_Preparation] = (),
     ) -> None:
-        function = fuse(function, compiler.takes_epilogue)
+        takes_sums = (lambda _: False) if function.stable else compiler.takes_sums
+        function = fuse(function, compiler.takes_epilogue, takes_sums)
         layout = lay_out(function, [*inputs, *prepared], compiler)
         layout = compiler.join_steps(layout) if function.stable else layout
         lowered = [compiler.lower(step) for step in layout.steps]

@@ -181,12 +181,14 @@ HASH_FACTORS = (0x7FEB352D, 0x846CA68B)
 class Fused(Op):
     """`core` on the first `arity` inputs, then a map whose operand 0 is its result.
 
-    Operand i of the epilogue is input `arity + i - 1`. Only the fusion pass makes these.
+    Operand i of the epilogue is input `arity + i - 1`. Its last `sums` results are added up over
+    all axes but the channels. Only the fusion pass makes these.
     """
 
     core: Op
     arity: int
     epilogue: Expression
+    sums: int = 0
 
 
 @dataclass(frozen=True)

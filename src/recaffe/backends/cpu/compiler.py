@@ -21,7 +21,7 @@ from recaffe.backends.cpu.executable import CpuExecutable, Schedule
 from recaffe.backends.cpu.kernels.launch import Launch, Machine
 from recaffe.backends.cpu.lower import lower
 from recaffe.backends.cpu.pooling import split_pools
-from recaffe.backends.cpu.rewrites import fill_vectors, squeeze_first
+from recaffe.backends.cpu.rewrites import fill_vectors, sum_inputs_first
 from recaffe.backends.cpu.select import select_kernels, suits_int8
 from recaffe.backends.cpu.team import ThreadPool
 from recaffe.backends.cpu.transfers import Transfers
@@ -30,6 +30,7 @@ from recaffe.backends.host import HostBackend
 from recaffe.backends.pipeline import Executable, PipelineCompiler
 from recaffe.codegen.jit import Jit
 from recaffe.codegen.target import Target
+from recaffe.graph.passes.fold import merge_affine
 from recaffe.graph.passes.layout import Layout, Step
 from recaffe.graph.passes.precision import heads, narrow
 from recaffe.graph.passes.quantize import quantize
@@ -73,14 +74,15 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
         machine, dtype = self._machine, "float32"
         if self._precision != "float32" and machine.instructions.multiplies("bfloat16"):
             dtype = "bfloat16"
-        function = fill_vectors(squeeze_first(function), machine, dtype)
+        function = fill_vectors(sum_inputs_first(function, machine), machine, dtype)
         if self._precision == "int8":
             suits = functools.partial(suits_int8, machine, dtype)
             sums_pairs = machine.multiplier("int8").sums_pairs
             function = quantize(function, self.options.ranges(function), suits, True, sums_pairs)
         if dtype != "float32":
             function = narrow(function, dtype, heads(function) if function.stable else ())
-        return split_pools(select_kernels(function, machine, dtype, self._choose))
+        function = select_kernels(function, machine, dtype, self._choose)
+        return split_pools(merge_affine(function) if self._precision == "int8" else function)
 
     def _choose(self, problem: ConvolutionProblem) -> Algorithm:
         candidates = algorithms.candidates(self._machine, problem)
@@ -92,6 +94,9 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
 
     def takes_epilogue(self, node: Node) -> bool:
         return rules.takes_epilogue(node)
+
+    def takes_sums(self, node: Node) -> bool:
+        return rules.takes_sums(node)
 
     def join_steps(self, layout: Layout) -> Layout:
         return chain_steps(layout, self._machine)

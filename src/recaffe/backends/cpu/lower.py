@@ -15,6 +15,7 @@ from recaffe.backends.cpu.kernels.indexing import indexing_launch
 from recaffe.backends.cpu.kernels.interleave import interleave_launch
 from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch
 from recaffe.backends.cpu.kernels.packing import spaced_packing_launches
+from recaffe.backends.cpu.kernels.partial_sums import PartialSums
 from recaffe.backends.cpu.kernels.product import product_launches
 from recaffe.backends.cpu.kernels.reduction import reduce_launches
 from recaffe.backends.cpu.kernels.stencil import depthwise_gradient_launches, window_launch
@@ -30,8 +31,12 @@ def lower(machine: Machine, step: Step) -> list[Launch]:
         case ops.Map():
             return map_launches(machine, op.expression, inputs, outputs, scratch)
         case ops.Fused():
-            epilogue = Epilogue.of(op.epilogue, inputs[op.arity :], outputs)
-            return _heavy(machine, op.core, inputs[: op.arity], epilogue, scratch)
+            stored = len(outputs) - op.sums
+            sums = PartialSums(outputs[stored:], scratch) if op.sums else None
+            epilogue = Epilogue.of(op.epilogue, inputs[op.arity :], outputs[:stored])
+            epilogue = epilogue._replace(sums=sums)
+            launches = _heavy(machine, op.core, inputs[: op.arity], epilogue, scratch)
+            return sums.around(machine, launches) if sums else launches
         case ops.Reduce():
             return reduce_launches(machine, op, inputs, outputs, scratch)
         case ops.Random():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,10 @@ from recaffe.backends.cpu.kernels import depthwise
 from recaffe.backends.cpu.kernels.interleave import MOST_PARTS
 from recaffe.backends.cpu.kernels.launch import Machine
 from recaffe.graph import ops
-from recaffe.graph.ops import Window
+from recaffe.graph.ops import Shape, Window
 from recaffe.graph.passes.fold import stable_values
 from recaffe.graph.passes.prune import rewrite
-from recaffe.graph.scalar import Expression, Instruction
+from recaffe.graph.scalar import COPY, Expression, Instruction
 from recaffe.graph.tensor import Function, Node, Tensor
 
 _LOADS = Instruction("load", (), 0), Instruction("load", (), 1)
@@ -65,36 +66,70 @@ def _with_groups_joined(node: Node, op: ops.Convolution, count: int) -> Tensor:
     return x.graph.apply(ops.Convolution(op.window, op.groups // count), [x, joined], y.shape)
 
 
-def squeeze_first(function: Function) -> Function:
-    """Pool the input of a 1x1 convolution instead of its output, which gives the same sums.
+def sum_inputs_first(function: Function, machine: Machine) -> Function:
+    """Add up the pixels of a 1x1 convolution's input instead of its output, for the same sums.
 
-    Then squeeze-and-excite's gate is known before that convolution, and scales it in its epilogue.
+    What follows from them is then known in time for that convolution's epilogue: the gate of
+    squeeze-and-excite, or the origin from which BatchNorm's sums are measured.
     """
     stable, producers = stable_values(function), dict[Tensor, Node]()
 
     def rule(node: Node) -> Tensor | None:
-        y = node.outputs[0]
+        op, y = node.op, node.outputs[0]
         producers[y] = node
-        if not isinstance(node.op, ops.SumPool):
-            return None
-        if not covers_all(node.op.window, node.inputs[0], y):
-            return None
-        source, bias = producers.get(node.inputs[0]), None
-        if source and source.op == _ADD and source.inputs[1] in stable:
-            bias = source.inputs[1]
-            source = producers.get(source.inputs[0])
-        if not source or not isinstance(source.op, ops.Convolution):
-            return None
-        (x, weights), pixels = source.inputs, math.prod(node.op.window.kernel)
-        is_by_channel = bias is None or bias.shape in (y.shape[1:], (1, *y.shape[1:]))
-        # The weights are read once more, and that must cost less than the passes that are saved.
-        pays = weights in stable and y.shape[0] * pixels >= 2 * weights.shape[1]
-        if not (pays and is_by_channel and ConvolutionProblem.of(source).is_pointwise):
-            return None
-        sums = y.graph.apply(source.op, [x.sum(range(2, x.ndim)), weights], y.shape)
-        return sums if bias is None else sums + bias * pixels
+        if isinstance(op, ops.SumPool) and function.stable:
+            return pooled(node.inputs[0], y) if covers_all(op.window, node.inputs[0], y) else None
+        if isinstance(op, ops.Reduce) and not function.stable and op.kind == "sum":
+            part = producers.get(node.inputs[0])
+            if op.expression == COPY and part and isinstance(part.op, ops.Slice):
+                return sampled(part.inputs[0], part.op.start, op.shape, y)
+        return None
 
-    return rewrite(function, rule) if function.stable else function
+    def pooled(value: Tensor, y: Tensor) -> Tensor | None:
+        found = _pointwise(producers, value)
+        # The weights are read once more, and that must cost less than the passes that are saved.
+        pays = found and found.weights in stable and value.size >= 2 * found.weights.size
+        return found.sums(found.x, y.shape) if found and pays else None
+
+    def sampled(value: Tensor, start: Shape, shape: Shape, y: Tensor) -> Tensor | None:
+        found = _pointwise(producers, value)
+        if not found or shape[1:] != value.shape[1:] or not y.size == y.shape[1] == shape[1]:
+            return None
+        pays = value.size >= max(8 * found.weights.size, machine.cache_bytes // 4 * machine.threads)
+        return (
+            found.sums(found.x.slice(0, start[0], start[0] + shape[0]), y.shape) if pays else None
+        )
+
+    return rewrite(function, rule)
+
+
+class _Pointwise(NamedTuple):
+    """A 1x1 convolution, and the bias that is added to it."""
+
+    op: ops.Convolution
+    x: Tensor
+    weights: Tensor
+    bias: Tensor | None
+
+    def sums(self, x: Tensor, shape: Shape) -> Tensor:
+        """Its results on `x`, added up to `shape`."""
+        totals = x.sum([axis for axis, size in enumerate(shape) if axis != 1 and size == 1])
+        sums = x.graph.apply(self.op, [totals, self.weights], shape)
+        return sums if self.bias is None else sums + self.bias * (x.size // totals.size)
+
+
+def _pointwise(producers: dict[Tensor, Node], value: Tensor) -> _Pointwise | None:
+    node, bias = producers.get(value), None
+    if node and node.op == _ADD:
+        bias, node = node.inputs[1], producers.get(node.inputs[0])
+    if not node or not isinstance(node.op, ops.Convolution) or not node.inputs[0].size:
+        return None
+    by_channel = (value.shape[1],) + (1,) * (value.ndim - 2)
+    is_by_channel = bias is None or bias.shape in (by_channel, (1, *by_channel))
+    is_same_shape = node.outputs[0].shape == value.shape
+    if not (is_by_channel and is_same_shape and ConvolutionProblem.of(node).is_pointwise):
+        return None
+    return _Pointwise(node.op, node.inputs[0], node.inputs[1], bias)
 
 
 def covers_all(window: Window, x: Tensor, y: Tensor) -> bool:

@@ -26,13 +26,18 @@ def core_of(op: ops.Op) -> ops.Op:
 
 def is_by_pixel(op: ops.Op) -> bool:
     """Whether one task computes the whole of each output, and so gives the same bits as any."""
-    return isinstance(core_of(op), (*_BY_PIXEL, cpu.Interleave, ops.Map))
+    has_sums = isinstance(op, ops.Fused) and op.sums > 0
+    return not has_sums and isinstance(core_of(op), (*_BY_PIXEL, cpu.Interleave, ops.Map))
 
 
 def takes_epilogue(node: Node) -> bool:
     if isinstance(node.op, cpu.DirectWeightGradient):
         return math.prod(node.op.window.kernel) == 1
     return isinstance(node.op, (*_BY_PIXEL, ops.MatrixProduct)) and len(node.outputs) == 1
+
+
+def takes_sums(node: Node) -> bool:
+    return isinstance(node.op, _BY_PIXEL) and len(node.outputs) == 1
 
 
 class CpuRules(LayoutRules):

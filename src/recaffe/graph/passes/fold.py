@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from recaffe.graph import ops
@@ -39,30 +40,59 @@ def fold_transposes(function: Function) -> Function:
 
 def fold_affine(function: Function) -> Function:
     """Fold per-channel scales and shifts, such as BatchNorm and Scale, into stable weights."""
+
+    def begins(node: Node, stable: set[Tensor]) -> bool:
+        return _has_weights(node) and node.inputs[1] in stable
+
+    def written(chain: list[Node], stable: set[Tensor]) -> Tensor:
+        return _folded(chain[0], *_composed(chain[1:], stable))
+
+    return _replace_chains(function, begins, written)
+
+
+def merge_affine(function: Function) -> Function:
+    """Join per-channel scales and shifts in a row into one of each, as int8's epilogues need."""
+
+    def begins(node: Node, stable: set[Tensor]) -> bool:
+        return node.outputs[0] not in stable and _affine_step(node, stable) is not None
+
+    def written(chain: list[Node], stable: set[Tensor]) -> Tensor:
+        x = chain[0].inputs[0]
+        scale, shift = (v.reshape((-1,) + (1,) * (x.ndim - 2)) for v in _composed(chain, stable))
+        return (x * scale + shift).astype(chain[-1].outputs[0].dtype)
+
+    return _replace_chains(function, begins, written)
+
+
+def _replace_chains(
+    function: Function,
+    begins: Callable[[Node, set[Tensor]], bool],
+    written: Callable[[list[Node], set[Tensor]], Tensor],
+) -> Function:
+    """Rewrite each node that `begins` a chain, together with two or more affine steps after it."""
     if not function.stable:
         return function
     stable = stable_values(function)
     uses = Counter(function.results + [v for node in function.nodes for v in node.inputs])
-    # Each value that is a product followed by affine steps, and those nodes.
+    # By the value that each gives.
     chains: dict[Tensor, list[Node]] = {}
     for node in function.nodes:
-        if _has_weights(node) and node.inputs[1] in stable:
+        is_only_use = node.inputs and node.inputs[0] in chains and uses[node.inputs[0]] == 1
+        if is_only_use and _affine_step(node, stable):
+            chains[node.outputs[0]] = [*chains.pop(node.inputs[0]), node]
+        elif begins(node, stable):
             chains[node.outputs[0]] = [node]
-        elif isinstance(node.op, ops.Map) and node.inputs and node.inputs[0] in chains:
-            is_only_use = uses[node.inputs[0]] == 1
-            if is_only_use and _affine_step(node, stable):
-                chains[node.outputs[0]] = [*chains.pop(node.inputs[0]), node]
 
     nodes = []
     for node in function.nodes:
-        chain = chains.get(node.outputs[0], ())
+        chain = chains.get(node.outputs[0], [])
         if len(chain) < 3:
             nodes.append(node)
             continue
         origins = tuple(dict.fromkeys(origin for link in chain for origin in link.origins))
-        with node.outputs[0].graph.recording(origins) as written:
-            value = _folded(chain[0], [_affine_step(link, stable) for link in chain[1:]])
-        nodes += [*written, Node(ops.Identity(), (value,), node.outputs)]
+        with node.outputs[0].graph.recording(origins) as new_nodes:
+            value = written(chain, stable)
+        nodes += [*new_nodes, Node(ops.Identity(), (value,), node.outputs)]
     return prune(replace(function, nodes=nodes))
 
 
@@ -72,7 +102,8 @@ def _has_weights(node: Node) -> bool:
 
 def _affine_step(node: Node, stable: set[Tensor]) -> tuple[str, Operand] | None:
     """The operation and its operand, if the node is `x op c` for a stable c along channels."""
-    assert isinstance(node.op, ops.Map)
+    if not isinstance(node.op, ops.Map) or not node.inputs or node.inputs[0].ndim < 2:
+        return None
     *operands, last = node.op.expression.instructions
     x = node.inputs[0]
     if last.name not in ("add", "sub", "mul") or operands[0].name != "load":
@@ -86,19 +117,23 @@ def _affine_step(node: Node, stable: set[Tensor]) -> tuple[str, Operand] | None:
     return None
 
 
-def _folded(product: Node, steps: list[tuple[str, Operand] | None]) -> Tensor:
-    (x, weights), (y,) = product.inputs, product.outputs
-    channels = y.shape[1]
-    scale, shift = y.graph.full((channels,), 1), y.graph.full((channels,), 0)
-    for name, operand in filter(None, steps):
+def _composed(nodes: list[Node], stable: set[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each channel's scale, and then its shift, that do what these affine steps do."""
+    y = nodes[-1].outputs[0]
+    scale, shift = y.graph.full(y.shape[1:2], 1), y.graph.full(y.shape[1:2], 0)
+    for name, operand in filter(None, (_affine_step(node, stable) for node in nodes)):
         if isinstance(operand, Tensor):
             operand = operand.reshape((operand.size,))
         if name == "mul":
             scale, shift = scale * operand, shift * operand
         else:
             shift = shift + operand if name == "add" else shift - operand
+    return scale, shift
 
-    ones = (1,) * (y.ndim - 2)
+
+def _folded(product: Node, scale: Tensor, shift: Tensor) -> Tensor:
+    (x, weights), (y,) = product.inputs, product.outputs
+    channels, ones = y.shape[1], (1,) * (y.ndim - 2)
     if isinstance(product.op, ops.MatrixProduct):
         weights = weights * scale
     elif isinstance(product.op, ops.ConvolutionDataGradient):

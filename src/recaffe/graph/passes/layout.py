@@ -239,10 +239,14 @@ class _Layout:
         self._add(node.op, inputs, [self.views[value] for value in node.outputs], node.origins)
 
     def _natural_order(self, node: Node, inputs: list[View]) -> Order:
-        """That of a full-sized operand, and for choice one that a kernel wrote."""
+        """The order of a full-sized operand, and for choice of one that a kernel wrote.
+
+        An update keeps to its targets' order instead, so that only the gradient is transposed.
+        """
         shape = node.op.shape if isinstance(node.op, ops.Reduce) else node.outputs[0].shape
         full = [view for view in inputs if view.shape == shape]
-        full.sort(key=lambda view: view.memory.input is not None)
+        is_update = any(value in self.targets for value in node.outputs)
+        full.sort(key=lambda view: (view.memory.input is not None) != is_update)
         return full[0].order if full else self.rules.usual_order(len(shape))
 
     def _place_over_target(

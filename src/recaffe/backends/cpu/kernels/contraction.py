@@ -181,4 +181,4 @@ def contraction_kernel(k: Builder) -> None:
         first_row = k.select((number + 1).equals(k.argument("chunk_count")), first, NO_EPILOGUE)
         block_of_c = table, last - first, a, b, scratch, first_panel, last_panel
         column = group * k.argument("columns")
-        k.call(k.argument("multiply"), *block_of_c, *runs, number, first_row, column, 0)
+        k.call(k.argument("multiply"), *block_of_c, *runs, number, first_row, column, task, 0)

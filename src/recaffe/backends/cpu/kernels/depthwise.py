@@ -15,6 +15,7 @@ from recaffe.backends.cpu.kernels.contraction import share
 from recaffe.backends.cpu.kernels.elementwise import lifted
 from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine, ceil_div, round_up
+from recaffe.backends.cpu.kernels.partial_sums import add_to_sums
 from recaffe.backends.cpu.kernels.scalars import evaluate, read_parameters
 from recaffe.codegen.access import Access, first_lanes, read, write
 from recaffe.codegen.builder import Builder, Value, Variable
@@ -42,9 +43,10 @@ class _Block(NamedTuple):
     margin: int
     dtype: str
     # A block that would overhang moves back over its neighbour. Whether it must then leave that
-    # one's outputs alone, because they may have replaced operands of the epilogue.
+    # one's outputs alone, because they are summed or may have replaced operands of the epilogue.
     writes_once: bool
     is_masked: bool
+    sums: int
 
     def sources(self, axis: int) -> dict[int, list[tuple[int, int]]]:
         """For each input along an axis, the outputs that it reaches and by which taps."""
@@ -78,7 +80,7 @@ def depthwise_launch(
         weights, weights_step = weights.box((weights.shape[0] - 1, 0), (1, channels)), -weights_step
     views = [*epilogue.operands, *epilogue.outputs]
     varies = tuple([any(view.strides[2:]) for view in views])
-    writes_once = any(varies[: len(epilogue.operands)])
+    writes_once = any(varies[: len(epilogue.operands)]) or epilogue.sum_count > 0
     in_pairs = machine.multiplier().registers == 32 and weights.shape[0] <= _MOST_WEIGHTS_IN_PAIRS
     block = _Block(
         window.kernel,
@@ -91,6 +93,7 @@ def depthwise_launch(
         dtype=x.dtype,
         writes_once=writes_once,
         is_masked=channels < machine.lanes or (writes_once and channels % machine.lanes > 0),
+        sums=epilogue.sum_count,
     )
     bands, vectors = batch * ceil_div(height, block.lines), ceil_div(channels, machine.lanes)
     cycles_a_vector = weights.shape[0] + 8 * math.prod(window.stride)
@@ -112,6 +115,7 @@ def depthwise_launch(
         **dict(zip(("top", "left", "x_height", "x_width"), (*pad, *x.shape[2:]), strict=True)),
         **walk.operand_arguments(views, inner),
         **parameters,
+        **(epilogue.sums.arguments() if epilogue.sums else {}),
     }
     for name, view in [("x", x), *((f"operand{n}", view) for n, view in enumerate(views))]:
         arguments |= {f"{name}_step{a}": view.strides[a] * view.item_size for a in (0, 2, 3)}
@@ -148,7 +152,8 @@ def depthwise_kernel(
             # Hidden from LLVM, which would keep every tap's address on the stack.
             place = tuple(map(k.opaque, (image, at, y, x)))
             totals = _convolve(k, block, place, zeros)
-            _store(k, block, expression, kinds, varies, place, totals, wanted - x, mask)
+            sums = _store(k, block, expression, kinds, varies, place, totals, wanted - x, mask)
+            add_to_sums(k, task, at, sums, mask)
 
 
 def _convolve(
@@ -201,12 +206,14 @@ def _store(
     totals: list[list[Value]],
     written: Value,
     mask: Value | None,
-) -> None:
-    """Apply the epilogue to a block, and store it.
+) -> list[Variable]:
+    """Apply the epilogue to a block, store it, and return its sums.
 
     The first `written` pixels of each line belong to the block before.
     """
-    (image, channel, y, x), count = place, len(kinds) - len(expression.results)
+    stored = len(expression.results) - block.sums
+    (image, channel, y, x), count = place, len(kinds) - stored
+    sums = [Variable(k.floats(0)) for _ in range(block.sums)]
     steps = [kind.step(k, f"step{n}") for n, kind in enumerate(kinds)]
 
     def stride(operand: int, axis: int) -> Value:
@@ -236,7 +243,12 @@ def _store(
                         for n, (kind, step) in enumerate(zip(kinds[:count], steps, strict=False))
                     ]
                     results = evaluate(k, expression, [total, *operands], parameters)
-                    for n, value in enumerate(results, count):
+                    for n, value in enumerate(results[:stored], count):
                         write(k, kinds[n], value, addresses[n].get(), steps[n], mask)
+                    for running, term in zip(sums, results[stored:], strict=True):
+                        running.add(term)
                 for n, address in addresses.items():
+                    if n < count and kinds[n].mode == "dense":
+                        k.prefetch(address.get(), stride(n, 2) * block.lines, nearest=False)
                     address.add(across[n])
+    return sums

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from recaffe.backends.cpu.kernels import walk
 from recaffe.backends.cpu.kernels.elementwise import lifted
 from recaffe.backends.cpu.kernels.launch import Call
+from recaffe.backends.cpu.kernels.partial_sums import PartialSums, add_to_sums
 from recaffe.backends.cpu.kernels.scalars import evaluate, read_parameters
 from recaffe.codegen.access import Access, read, write
 from recaffe.codegen.builder import Builder, Value
@@ -28,6 +29,8 @@ class Epilogue(NamedTuple):
     expression: Expression
     operands: Sequence[View]
     outputs: Sequence[View]
+    # If the last results are added up by column, where each task does so.
+    sums: PartialSums | None = None
 
     @classmethod
     def of(
@@ -47,9 +50,13 @@ class Epilogue(NamedTuple):
     def shape(self) -> Shape:
         return self.outputs[0].shape
 
+    @property
+    def sum_count(self) -> int:
+        return len(self.expression.results) - len(self.outputs)
+
     def viewed(self, change: Callable[[View], View]) -> Epilogue:
-        return Epilogue(
-            self.expression, [*map(change, self.operands)], [*map(change, self.outputs)]
+        return self._replace(
+            operands=[*map(change, self.operands)], outputs=[*map(change, self.outputs)]
         )
 
     def by_pixel(self) -> Epilogue:
@@ -71,13 +78,13 @@ def epilogue_call(epilogue: Epilogue, rows_ahead: int, source: str = "float32") 
     general, parameters = lifted(epilogue.expression)
     steps = loops[-1][1] if loops else (0,) * len(views)
     arguments = walk.operand_arguments(views, inner) | parameters
+    arguments |= epilogue.sums.arguments() if epilogue.sums else {}
     arguments["loops"] = walk.loop_table(loops, views)
     for index, (view, step) in enumerate(zip(views, steps, strict=True)):
         arguments[f"ahead{index}"] = rows_ahead * step * view.item_size
     streams = tuple([step > 0 for step in steps])
-    return Call(
-        Kernel(epilogue_kernel, (general, walk.accesses(views, inner), streams, source)), arguments
-    )
+    settings = general, walk.accesses(views, inner), streams, source, epilogue.sum_count
+    return Call(Kernel(epilogue_kernel, settings), arguments)
 
 
 def epilogue_kernel(
@@ -86,9 +93,11 @@ def epilogue_kernel(
     kinds: tuple[Access, ...],
     streams: tuple[bool, ...],
     dtype: str,
+    sums: int,
 ) -> None:
-    source, source_step, first_row, rows, first_column, columns = k.parameters(6)
-    count = len(kinds) - len(expression.results)
+    source, source_step, first_row, rows, first_column, columns, task = k.parameters(7)
+    stored = len(expression.results) - sums
+    count = len(kinds) - stored
     starts, steps = walk.operand_steps(k, kinds)
     starts = [start + first_column * step for start, step in zip(starts, steps, strict=True)]
     parameters = read_parameters(k, expression)
@@ -107,11 +116,15 @@ def epilogue_kernel(
             fixed = {n: operand(n) for n in range(count) if not streams[n]}
             top, again = line.get() + at * 4, k.variable(k.constant("i1", 1))
             result, end = k.variable(top), top + length * source_step
+            totals = [k.variable(k.floats(0)) for _ in range(sums)]
             with k.repeat_while(again):
                 operands = [fixed[n] if n in fixed else operand(n) for n in range(count)]
                 operands.insert(0, read(k, Access(dtype), result.get()))
-                for n, value in enumerate(evaluate(k, expression, operands, parameters), count):
+                values = evaluate(k, expression, operands, parameters)
+                for n, value in enumerate(values[:stored], count):
                     write(k, kinds[n], value, places[n].get(), steps[n], mask)
+                for total, term in zip(totals, values[stored:], strict=True):
+                    total.add(term)
                 for n, place in enumerate(places):
                     if streams[n] and kinds[n].mode == "dense":
                         k.prefetch(place.get(), k.argument(f"ahead{n}"), False, n >= count)
@@ -119,6 +132,7 @@ def epilogue_kernel(
                         place.add(row_steps[n])
                 result.add(source_step)
                 again.set(result.get() < end)
+            add_to_sums(k, task, first_column + at, totals, mask)
 
         walk.vectors(k, k.integer(0), columns, column)
         line.add(length * source_step)
@@ -132,7 +146,7 @@ def cropping_call(epilogue: Call, grid: Shape, size: Shape) -> Call:
 
 
 def cropping_kernel(k: Builder) -> None:
-    source, source_step, first_row, rows, *columns = k.parameters(6)
+    source, source_step, first_row, rows, *rest = k.parameters(7)
     grid_height, grid_width = k.argument("grid_height"), k.argument("grid_width")
     end, first_line = first_row + rows, first_row // grid_width
     image, y = k.variable(first_line // grid_height), k.variable(first_line % grid_height)
@@ -142,7 +156,7 @@ def cropping_kernel(k: Builder) -> None:
             line = image.get() * k.argument("height") + y.get()
             where = line * k.argument("width") + first - start, last - first
             results = source + (first - first_row) * source_step
-            k.call(k.argument("epilogue"), results, source_step, *where, *columns)
+            k.call(k.argument("epilogue"), results, source_step, *where, *rest)
         y.add(1)
         with k.when(y.get().equals(grid_height)):
             y.set(0)

@@ -73,4 +73,4 @@ def gemv_kernel(k: Builder, rows: int, streams: int, x_type: str, weights_type: 
                     across(k, total.get(), Value.__add__), scratch, (block * number + column) * 4
                 )
 
-    k.call(k.argument("epilogue"), scratch, block * 4, 0, rows, first, count)
+    k.call(k.argument("epilogue"), scratch, block * 4, 0, rows, first, count, task)

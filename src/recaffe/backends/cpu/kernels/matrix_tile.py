@@ -65,8 +65,8 @@ def matrix_multiply_call(
 
 
 def matrix_multiply_kernel(k: Builder, multiplier: MatrixMultiplier, in_place: bool) -> None:
-    table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(13)
-    runs, runs_end, accumulate, first_row, first_column, _ = rest
+    table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(14)
+    runs, runs_end, accumulate, first_row, first_column, task, _ = rest
     places = c + k.argument("places_start")
     lines = places + (runs_end - runs) // RUN_BYTES * 8 + 8
     lines_end = _place_runs(k, runs, runs_end, places, lines, in_place)
@@ -95,7 +95,7 @@ def matrix_multiply_kernel(k: Builder, multiplier: MatrixMultiplier, in_place: b
                 column = first * (2 * SIDE)
                 columns = k.min(k.argument("columns"), last * (2 * SIDE)) - column
                 where = first_row + row, rows, first_column + column, columns
-                k.call(k.argument("epilogue"), batch, _C_STEP, *where)
+                k.call(k.argument("epilogue"), batch, _C_STEP, *where, task)
     multiplier.end(k)
 
 

@@ -38,8 +38,11 @@ from recaffe.graph.views import View, merge_axes
 
 _BLOCK_ELEMENTS = 64 << 10
 _PACKED_BYTES = 256 << 10
-_MOST_LINES = 256
+# A panel should stay in the first-level cache while the tiles of rows pass it.
+_MOST_LINES, _PANEL_BYTES = 256, 32 << 10
 _PIXELS_AHEAD = 6
+# A is read where it lies if its runs are so long, and its pixels no more bytes apart than this.
+_LEAST_RUN, _MOST_PITCH = 8, 256
 
 
 class Factor(NamedTuple):
@@ -94,11 +97,16 @@ def outer_launches(
     # Sums that run on and on lose digits.
     parts = max(parts, min(depth >> 17, 64))
 
+    views = [a.depth, b.depth]
+    loops = merge_axes(a.depth.shape, [view.strides for view in views])
+    run_length, (a_pitch, _) = loops[-1] if loops else (1, (0, 0))
+    is_float = a.depth.dtype == dtype == "float32"
+    in_place = is_float and run_length >= _LEAST_RUN and 0 < a_pitch * 4 <= _MOST_PITCH
     block_strips, block_panels = ceil_div(len(strips), row_blocks), ceil_div(panels, panel_blocks)
-    line_bytes = block_strips * lanes * 4 + block_panels * tile.line_bytes
+    line_bytes = (0 if in_place else block_strips * lanes * 4) + block_panels * tile.line_bytes
     words = ceil_div(ceil_div(depth, parts), per_word(dtype))
-    lines = ceil_div(words, ceil_div(words, min(max(_PACKED_BYTES // line_bytes, 32), _MOST_LINES)))
-    lines = round_up(lines, _lines_at_once(tile))
+    most = min(max(_PACKED_BYTES // line_bytes, 32), _PANEL_BYTES // tile.line_bytes, _MOST_LINES)
+    lines = round_up(ceil_div(words, ceil_div(words, most)), _lines_at_once(tile))
     strip_bytes, panel_bytes = apart(lines * lanes * 4), apart(lines * tile.line_bytes)
     padded_rows = round_up(block_strips * lanes, tile.rows)
 
@@ -111,13 +119,11 @@ def outer_launches(
         Epilogue.into(partial) if partial else epilogue,
         row_counts={high - low for low, high in itertools.pairwise(cuts)},
         columns=columns,
-        a_step=lanes * 4,
+        a_step=(a_pitch if in_place else lanes) * 4,
         panel_bytes=panel_bytes,
         # With little depth the time goes on the result, which is best written row by row.
         rows_outer=words <= 64,
     )
-    views = [a.depth, b.depth]
-    loops = merge_axes(a.depth.shape, [view.strides for view in views])
     b_start = c_bytes + block_strips * strip_bytes
     table_start = b_start + block_panels * panel_bytes
     places_start = table_start + (padded_rows + tile.rows) * 8
@@ -147,8 +153,10 @@ def outer_launches(
         "table_start": table_start,
         "places_start": places_start,
     }
-    kernel = Kernel(outer_kernel, (tile, a.depth.dtype, b.depth.dtype))
-    scratch_bytes = places_start + (max(lines, line_bytes // 16) * per_word(dtype) + 4) * 16
+    kernel = Kernel(outer_kernel, (tile, a.depth.dtype, b.depth.dtype, in_place))
+    scratch_bytes = (
+        places_start + (max(lines, line_bytes // 16, block_strips) * per_word(dtype) + 4) * 16
+    )
     tasks = math.prod((parts, groups, row_blocks, panel_blocks))
     launches = [Launch(Call(kernel, arguments), tasks, name, scratch_bytes)]
     if partial:
@@ -169,7 +177,7 @@ def _lines_at_once(tile: Tile) -> int:
     return tile.lanes if isinstance(tile.multiplier, MatrixMultiplier) else 1
 
 
-def outer_kernel(k: Builder, tile: Tile, a_type: str, b_type: str) -> None:
+def outer_kernel(k: Builder, tile: Tile, a_type: str, b_type: str, in_place: bool) -> None:
     task, scratch = k.parameters(2)
     vectors, square = tile.vectors, _lines_at_once(tile)
     indices = []
@@ -183,15 +191,16 @@ def outer_kernel(k: Builder, tile: Tile, a_type: str, b_type: str) -> None:
     a, b, table, places = (
         scratch + k.argument(f"{n}_start") for n in ("a", "b", "table", "places")
     )
-    size, pack, run = k.lanes * 4, tile.multiplier.per_word, k.stack(RUN_BYTES)
+    size, pack = k.lanes * 4, tile.multiplier.per_word
 
     first_row = k.word(k.argument("strip_rows"), first_strip)
     count = k.word(k.argument("strip_rows"), last_strip) - first_row
     with k.loop(first_strip, last_strip) as strip:
         low, high = (k.word(k.argument("strip_rows"), strip + end) for end in (0, 1))
         with k.loop(low, high) as row:
-            offset = (strip - first_strip) * k.argument("strip_bytes") + (row - low) * 4 * square
-            k.set_word(table, row - first_row, offset)
+            offset = (strip - first_strip) * k.argument("strip_bytes")
+            offset = k.word(k.argument("strip_offsets"), strip) if in_place else offset
+            k.set_word(table, row - first_row, offset + (row - low) * 4 * square)
     with k.loop(0, tile.rows) as spare:
         k.set_word(table, count + spare, 0)
 
@@ -213,7 +222,7 @@ def outer_kernel(k: Builder, tile: Tile, a_type: str, b_type: str) -> None:
             sources = [
                 [k.word(places, (line * pack + i) * 2 + f) for i in range(pack)] for f in (0, 1)
             ]
-            with k.loop(first_strip, last_strip) as strip:
+            with k.loop(first_strip, first_strip if in_place else last_strip) as strip:
                 offset = k.word(k.argument("strip_offsets"), strip)
                 word = _words(k, a_type, [s + offset for s in sources[0]], is_whole, ahead[0])
                 k.store(word, a + (strip - first_strip) * k.argument("strip_bytes"), line * size)
@@ -244,19 +253,42 @@ def outer_kernel(k: Builder, tile: Tile, a_type: str, b_type: str) -> None:
                     k.set_word(next_prefetch.get(), 1, steps[factor])
                     next_prefetch.add(16)
 
-            with k.loop(first_strip, last_strip, 64 // (k.lanes * Access(a_type).size)) as strip:
-                add_prefetch(0, k.word(k.argument("strip_offsets"), strip))
             span = vectors * k.lanes * Access(b_type).size
             with k.loop(first_panel * span, last_panel * span, 64) as offset:
                 add_prefetch(1, offset)
+            with k.loop(first_strip, last_strip, 64 // (k.lanes * Access(a_type).size)) as strip:
+                add_prefetch(0, k.word(k.argument("strip_offsets"), strip))
         k.set_word(prefetches, 0, (next_prefetch.get() - prefetches) // 16)
 
-        for index, number in enumerate((k.integer(0), k.integer(0), lines)):
-            k.set_word(run, index, number)
+        # Read in place, the strips leave their room to the runs, whose offsets are addresses.
+        runs = a if in_place else k.stack(RUN_BYTES)
+        run, done = k.variable(runs), k.variable(k.integer(0))
+
+        def add_run(offset: Value, steps: Value) -> None:
+            for index, number in enumerate((offset, done.get() * tile.line_bytes, steps)):
+                k.set_word(run.get(), index, number)
+            run.add(RUN_BYTES)
+            done.add(steps)
+
+        if in_place:
+            with walk.runs(k, k.argument("loops"), start, stop, starts) as (firsts, _, length):
+                add_run(firsts[0], length)
+        else:
+            add_run(k.integer(0), lines)
         place = (part * k.argument("groups") + group) * k.argument("rows") + first_row
-        block = table, count, a, b, scratch, first_panel, last_panel, run, run + RUN_BYTES
+        block = (
+            table,
+            count,
+            0 if in_place else a,
+            b,
+            scratch,
+            first_panel,
+            last_panel,
+            runs,
+            run.get(),
+        )
         epilogue_row = k.select(stop.equals(last), place, NO_EPILOGUE)
-        k.call(k.argument("multiply"), *block, start - first, epilogue_row, 0, prefetches)
+        k.call(k.argument("multiply"), *block, start - first, epilogue_row, 0, 0, prefetches)
 
 
 def _as_squares(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from recaffe.backends.cpu.kernels import walk
 from recaffe.backends.cpu.kernels.elementwise import cycles_a_vector, lifted, map_launch
@@ -23,7 +24,7 @@ from recaffe.codegen.access import Access, read, write
 from recaffe.codegen.builder import Builder, Value, Variable
 from recaffe.codegen.jit import Kernel
 from recaffe.graph import ops
-from recaffe.graph.scalar import COPY, Expression, Instruction
+from recaffe.graph.scalar import Expression, Instruction
 from recaffe.graph.views import View
 
 _NEUTRAL = {"sum": 0.0, "max": -math.inf}
@@ -87,24 +88,31 @@ def reduce_launches(
     launches = [Launch(call, tiling.tasks * splits, op.kind, count * chunk * 8)]
     if parts > 1:
         whole = (parts, *outputs[0].shape)
-        loads = Expression(
-            tuple(Instruction("load", (), i) for i in range(count)), (*range(count),)
-        )
         partial = [t._replace(shape=whole, strides=(part_bytes // 4, *t.strides)) for t in targets]
-        final = [o._replace(shape=(1, *o.shape), strides=(0, *o.strides)) for o in outputs]
-        rest = ops.Reduce(op.kind, whole, loads)
-        launches += reduce_launches(machine, rest, partial, final, new_scratch)
+        launches += combining_launches(machine, op.kind, partial, outputs, new_scratch)
     return launches
+
+
+def combining_launches(
+    machine: Machine,
+    kind: Literal["sum", "max"],
+    parts: Sequence[View],
+    results: Sequence[View],
+    new_scratch: NewScratch,
+) -> list[Launch]:
+    """Reduce each of `parts` along its first axis, to the result in the same position."""
+    numbers = tuple(range(len(parts)))
+    loads = Expression(tuple(Instruction("load", (), n) for n in numbers), numbers)
+    outputs = [v._replace(shape=(1, *v.shape), strides=(0, *v.strides)) for v in results]
+    op = ops.Reduce(kind, parts[0].shape, loads)
+    return reduce_launches(machine, op, parts, outputs, new_scratch)
 
 
 def sum_launches(
     machine: Machine, parts: View, total: View, new_scratch: NewScratch
 ) -> list[Launch]:
     """Add up `parts` along their first axis."""
-    output = total._replace(shape=(1, *total.shape), strides=(0, *total.strides))
-    return reduce_launches(
-        machine, ops.Reduce("sum", parts.shape, COPY), [parts], [output], new_scratch
-    )
+    return combining_launches(machine, "sum", [parts], [total], new_scratch)
 
 
 def reduce_kernel(k: Builder, kind: str, expression: Expression, kinds: tuple[Access, ...]) -> None:

@@ -295,4 +295,4 @@ def window_kernel(
                 channels(slots.taps(lines, [*positions, x]), owns, target, slots.coming(lines, x))
             if kind != "correlate":
                 where = line * width + first, pixels, 0, k.argument("channels")
-                k.call(k.argument("epilogue"), buffer, row_bytes, *where)
+                k.call(k.argument("epilogue"), buffer, row_bytes, *where, task)

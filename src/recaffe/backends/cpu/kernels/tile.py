@@ -115,8 +115,8 @@ def multiply_kernel(k: Builder, rows_outer: bool) -> None:
     first row and the column of panel 0 belong. `prefetches`, unless it is 0, lists what the first
     tiles prefetch instead: their number, then each one's address and step.
     """
-    table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(13)
-    runs, runs_end, accumulate, first_row, first_column, prefetches = rest
+    table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(14)
+    runs, runs_end, accumulate, first_row, first_column, task, prefetches = rest
     next_prefetch, prefetches_left = k.variable(prefetches + 8), k.variable(k.integer(0))
     with k.when(prefetches.differs(0)):
         prefetches_left.set(k.word(prefetches, 0))
@@ -162,4 +162,4 @@ def multiply_kernel(k: Builder, rows_outer: bool) -> None:
             rows = k.min(count, bottom * height) - top * height
             columns = k.min(k.argument("columns"), right * width) - left * width
             where = first_row + top * height, rows, first_column + left * width, columns
-            k.call(k.argument("epilogue"), corner, k.argument("c_step"), *where)
+            k.call(k.argument("epilogue"), corner, k.argument("c_step"), *where, task)

@@ -50,13 +50,13 @@ def fused_kernel(k: Builder) -> None:
         k.min(high * k.argument("tile_rows"), k.argument("tiles")),
     )
     products, spare = scratch + k.argument("products_start"), scratch + k.argument("spare_start")
-    k.call(k.argument("spread"), first, last, scratch, spare)
+    k.call(k.argument("spread"), first, last, scratch, spare, task)
     with k.loop(0, k.argument("batch_count")) as batch:
         operands = [scratch, k.argument("b"), products]
         multiply_batch(
             k, batch, operands, last - first, k.integer(0), k.argument("panels"), k.argument("runs")
         )
-    k.call(k.argument("collect"), first, last, products, spare)
+    k.call(k.argument("collect"), first, last, products, spare, task)
 
 
 def weights_shape(panels: Shape, kernel: Shape, outputs: int) -> Shape:

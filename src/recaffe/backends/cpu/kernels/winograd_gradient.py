@@ -164,8 +164,8 @@ def private_sums_kernel(k: Builder) -> None:
     run = k.stack(RUN_BYTES)
     with k.loop(first, last, k.argument("stretch")) as start:
         stop = k.min(start + k.argument("stretch"), last)
-        k.call(k.argument("spread_input"), start, stop, scratch, spare)
-        k.call(k.argument("spread_gradient"), start, stop, right, spare)
+        k.call(k.argument("spread_input"), start, stop, scratch, spare, task)
+        k.call(k.argument("spread_gradient"), start, stop, right, spare, task)
         for index, number in enumerate((k.integer(0), k.integer(0), stop - start)):
             k.set_word(run, index, number)
         with k.loop(0, k.argument("batch_count")) as batch:

@@ -156,7 +156,7 @@ def _place(k: Builder, tile: Value) -> tuple[Value, list[Value]]:
 
 
 def spread_kernel(k: Builder, side: int) -> None:
-    first, last, planes, spare = k.parameters(4)
+    first, last, planes, spare, _ = k.parameters(5)
     table = spare + spare_bytes(k.lanes)
     zeros = table + round_up(side * side * 8, 64)
     with k.loop(0, k.argument("vectors")) as vector:
@@ -189,7 +189,7 @@ def spread_kernel(k: Builder, side: int) -> None:
 
 
 def collect_kernel(k: Builder, keeps_zeros: bool) -> None:
-    first, last, planes, spare = k.parameters(4)
+    first, last, planes, spare, task = k.parameters(5)
     pixels, row_bytes, side = (
         spare + spare_bytes(k.lanes),
         k.argument("row_bytes"),
@@ -206,16 +206,15 @@ def collect_kernel(k: Builder, keeps_zeros: bool) -> None:
         with k.loop(0, k.min(k.argument("height") - y, side)) as row:
             where = (top + row) * k.argument("width") + x, k.min(k.argument("width") - x, side)
             line = pixels + row * side * row_bytes
-            k.call(k.argument("epilogue"), line, row_bytes, *where, 0, k.argument("channels"))
+            k.call(k.argument("epilogue"), line, row_bytes, *where, 0, k.argument("channels"), task)
 
 
 def stage_kernel(k: Builder) -> None:
     task, scratch = k.parameters(2)
     low, high = share(task, k.argument("tasks"), k.argument("count"))
     planes = k.argument("planes") + low * k.argument("tile_bytes")
-    k.call(
-        k.argument("stage"), k.argument("first") + low, k.argument("first") + high, planes, scratch
-    )
+    first = k.argument("first")
+    k.call(k.argument("stage"), first + low, first + high, planes, scratch, task)
 
 
 def product_arguments(
@@ -250,7 +249,7 @@ def multiply_batch(
     b, c = b + first * k.argument("panel_bytes"), c + first * k.argument("c_panel_step")
     runs_end = runs + k.argument("run_count") * RUN_BYTES
     block = k.argument("table"), rows, a, b, c, first, last
-    k.call(k.argument("multiply"), *block, runs, runs_end, accumulate, NO_EPILOGUE, 0, 0)
+    k.call(k.argument("multiply"), *block, runs, runs_end, accumulate, NO_EPILOGUE, 0, 0, 0)
 
 
 def products_launch(machine: Machine, arguments: dict[str, Any], name: str) -> Launch:
