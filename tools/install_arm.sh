@@ -9,10 +9,13 @@ folder=$(cd "$1" && pwd)
 root=$folder/root
 version=3.12
 
-if [[ ! -d $root ]]; then
+# An install that was interrupted starts again.
+if [[ ! -e $root/installed ]]; then
+  rm -rf "$root"
   CONDA_OVERRIDE_GLIBC=2.28 micromamba create --quiet --yes --no-pyc --prefix "$root" \
     --channel conda-forge --platform linux-aarch64 \
     python=$version sysroot_linux-aarch64=2.28 libstdcxx
+  touch "$root/installed"
 fi
 
 # add_core NAME QEMU_CPU PART FEATURES

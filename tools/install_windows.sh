@@ -8,10 +8,13 @@ folder=$(cd "$1" && pwd)
 root=$folder/root
 version=3.11 # From 3.12, `platform` asks WMI, which Wine 8 cannot answer.
 
-if [[ ! -d $root ]]; then
+# An install that was interrupted starts again.
+if [[ ! -e $root/installed ]]; then
+  rm -rf "$root"
   micromamba create --quiet --yes --no-pyc --prefix "$root" \
     --channel conda-forge --platform win-64 python=$version
   rm -rf "$root/lib" # micromamba puts pip there, and Wine would confuse it with `Lib`.
+  touch "$root/installed"
 fi
 
 # Wine needs neither .NET nor a browser here, but its own C runtime lacks functions NumPy calls.

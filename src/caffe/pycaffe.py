@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
 import os
 from collections import OrderedDict
@@ -16,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from caffe._parallel import NCCL
 from caffe._process import chosen_device
 from recaffe.backends.base import Options
-from recaffe.errors import ShapeError, UsageError
+from recaffe.errors import ShapeError, UsageError, suggestion
 from recaffe.formats.files import PathLike
 from recaffe.layers.python import BlobVec, Layer, Python
 from recaffe.net import net as engine
@@ -311,7 +310,7 @@ class Net:
         if name not in self.layer_dict:
             writers = [layer for layer, tops in self.top_names.items() if name in tops]
             advice = f"; that blob is written by {', '.join(writers)}" if writers else ""
-            advice = advice or _nearest(name, self.layer_dict)
+            advice = advice or suggestion(str(name), self.layer_dict)
             raise UnknownLayerError(f"{self._net.origin} has no layer {name!r}{advice}")
         return self._layer_names.index(name)
 
@@ -322,7 +321,7 @@ class Net:
                 example = "=array, ".join(keywords or ["name"])
                 raise UsageError(f"give arrays by name, as in ({example}=array)")
             if name not in self.blobs:
-                advice = _nearest(name, self.blobs)
+                advice = suggestion(str(name), self.blobs)
                 raise UnknownBlobError(f"{self._net.origin} has no blob {name!r}{advice}")
         return listed
 
@@ -387,10 +386,6 @@ def _broadcasts(shape: Sequence[int], onto: Sequence[int]) -> bool:
     """Whether NumPy assigns an array of this shape to one of that."""
     pairs = zip_longest(reversed(shape), reversed(onto), fillvalue=1)
     return all(size in (1, wanted) for size, wanted in pairs)
-
-
-def _nearest(name: str, known: Iterable[str]) -> str:
-    return "".join(f"; did you mean {n!r}?" for n in difflib.get_close_matches(str(name), known, 1))
 
 
 def _layer_of(wired: WiredLayer) -> Layer:

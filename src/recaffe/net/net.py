@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import difflib
 import logging
 import os
 from collections import Counter
@@ -16,7 +15,14 @@ import numpy as np
 
 from recaffe import backends
 from recaffe.backends.base import Compiler, Options
-from recaffe.errors import DefinitionError, DeviceError, DivergenceError, ShapeError, UsageError
+from recaffe.errors import (
+    DefinitionError,
+    DeviceError,
+    DivergenceError,
+    ShapeError,
+    UsageError,
+    suggestion,
+)
 from recaffe.formats.caffe.extensions import unsupported_fields
 from recaffe.formats.caffe.schema import Message, pb
 from recaffe.formats.caffe.weights import LayerToSave, write_weights
@@ -37,7 +43,7 @@ from recaffe.net.wiring.dialects import mark_dialects
 from recaffe.net.wiring.loading import load_layers
 from recaffe.net.wiring.rules import in_state, insert_splits, mark_backward, select_layers
 from recaffe.net.wiring.trace import Trace
-from recaffe.net.wiring.wired_layer import errors_at, losses_of
+from recaffe.net.wiring.wired_layer import WiredLayer, errors_at, losses_of
 
 logger = logging.getLogger(__name__)
 
@@ -201,12 +207,16 @@ class Net:
                 layer.phase = settings.state.phase
         return layers
 
+    @property
+    def sites(self) -> list[WiredLayer]:
+        """`layers`, under its name in version 0.1."""
+        return self.layers
+
     def keep(self, names: Sequence[str]) -> list[Blob]:
         """These blobs, which every pass will store from now on."""
         for name in names:
             if name not in self.blobs:
-                nearest = difflib.get_close_matches(name, self.blobs, 1)
-                advice = f"; did you mean {nearest[0]!r}?" if nearest else ""
+                advice = suggestion(name, self.blobs)
                 raise UsageError(f"{self.origin} has no blob {name!r}{advice}")
         self.runner.keep(self.blobs[name].data_memory for name in names)
         return [self.blobs[name] for name in names]

@@ -52,9 +52,9 @@ def preparation_of(
         stored_size = stored_size if given.size is None else None
     elif not settings.given:
         raise UsageError(
-            f"{place} does not say how images are prepared, which read_images and calls on images "
-            "need; give the training definition, with its Data or ImageData layer, or give the "
-            "mean, scale, std or rgb that it was trained with (a scale of 1 for none)"
+            f"{place} does not say how images are prepared; give the training definition, with "
+            "its Data or ImageData layer, or give the mean, scale, std or rgb that it was trained "
+            "with (a scale of 1 for none)"
         )
     elif input_shape is None or len(input_shape) != 4:
         raise UsageError(f"{place} must have one input, of (images, channels, height, width)")

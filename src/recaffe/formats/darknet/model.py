@@ -46,3 +46,9 @@ class DarknetModel:
     letterbox: bool
     outputs: list[DarknetOutput] = field(default_factory=list)
     stored: list[Stored] = field(default_factory=list)
+
+    @property
+    def filters(self) -> list[tuple[int, tuple[int, ...], bool]]:
+        """As in version 0.1: each convolution's line, its shape, and whether it is normalised."""
+        parts = [x for x in self.stored if len(x.shapes.get("weights", ())) == 4]
+        return [(x.section.line, x.shapes["weights"], len(x.shapes) > 2) for x in parts]

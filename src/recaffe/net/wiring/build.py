@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recaffe.backends.base import Backend
-from recaffe.errors import DefinitionError, ShapeError
+from recaffe.errors import DefinitionError, ShapeError, suggestion
 from recaffe.formats.caffe.blobs import blob_to_array
 from recaffe.formats.caffe.extensions import unsupported_fields
 from recaffe.formats.caffe.schema import Message, pb
@@ -115,9 +114,8 @@ class Builder:
 
     def _consume(self, name: str) -> Blob:
         if name not in self.blobs:
-            nearest = difflib.get_close_matches(name, self.blobs, 1)
-            advice = f"did you mean {nearest[0]!r}?" if nearest else "check the layers' order"
-            raise DefinitionError(f"no earlier layer of this phase has a top {name!r}; {advice}")
+            advice = suggestion(name, self.blobs, "check the layers' order")
+            raise DefinitionError(f"no earlier layer of this phase has a top {name!r}{advice}")
         self.unconsumed.discard(name)
         return self.blobs[name]
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from recaffe.backends.base import Backend
 from recaffe.graph.views import View
+from recaffe.solver.place import PLACE as PLACE  # Version 0.1 had it here.
 
 Value = TypeVar("Value")
 
