@@ -15,10 +15,11 @@ _REGROUPED = {
         "convert_mnist_data convert_mnist_siamese_data convert_cifar_data "
         "compute_image_mean classification extract_features draw_net "
         "upgrade_net_proto_binary upgrade_net_proto_text upgrade_solver_proto_text "
-        "upgrading "
+        "upgrading get_image_size "
     ),
     ("cli", "cli.commands"): (
         "demo deploy classify quantize tune summary view optimize export detect plot "
+        "finetune evaluate import self_check "
     ),
     ("cli", "cli.shared"): "devices models model_files images conversion",
     ("formats", "formats.caffe"): (

@@ -54,7 +54,8 @@ def preparation_of(
         raise UsageError(
             f"{place} does not say how images are prepared; give the training definition, with "
             "its Data or ImageData layer, or give the mean, scale, std or rgb that it was trained "
-            "with (a scale of 1 for none)"
+            "with (a scale of 1 for none). A command takes those as flags. In Python, `load` "
+            "takes them for read_images and for calls on images."
         )
     elif input_shape is None or len(input_shape) != 4:
         raise UsageError(f"{place} must have one input, of (images, channels, height, width)")
