@@ -1,12 +1,15 @@
 """Everyday mistakes in a solver, its data or its command get one clear message."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from recaffe import backends
-from recaffe.errors import DataError, DefinitionError, DivergenceError
+from recaffe.errors import DataError, DefinitionError, DivergenceError, FileError
+from recaffe.formats.caffe.schema import pb
+from recaffe.solver.snapshots import check_folder
 from recaffe.solver.solver import Solver
 from tests.support import training as t
 from tests.support.commands import GLOG_LINE, run
@@ -186,3 +189,20 @@ def test_a_python_layers_exception_is_shown_with_its_traceback(workdir):
     with t.Job(t.train_words()) as job:
         log = job.finish(1)
     assert 'faulty.py", line 5, in forward' in log and "ZeroDivisionError" in log
+
+
+def test_a_folder_that_refuses_snapshots_is_tried_once(monkeypatch):
+    """On Windows, `tempfile` would try names there for hours."""
+    tries, real_open = [], os.open
+
+    def refusing(path, *arguments, **keywords):
+        if "locked" not in os.fspath(path):
+            return real_open(path, *arguments, **keywords)
+        tries.append(path)
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(os, "open", refusing)
+    monkeypatch.delattr("tempfile.TemporaryFile")
+    with pytest.raises(FileError, match="cannot write snapshots in locked: Permission denied"):
+        check_folder(pb.SolverParameter(snapshot_prefix="locked/run"), "solver.prototxt")
+    assert len(tries) == 1

@@ -33,7 +33,7 @@ _CHECKSUM = "weights_crc32"
 
 def rehearse(settings: Message, origin: str, net: Net, optimizer: Optimizer) -> None:
     """Find what would make a snapshot fail, before there is anything to lose."""
-    folder, hdf5 = _make_folder(settings, origin), settings.snapshot_format == settings.HDF5
+    folder, hdf5 = check_folder(settings, origin), settings.snapshot_format == settings.HDF5
     paths = _paths(f"{settings.snapshot_prefix}_iter_{settings.max_iter}", hdf5)
     hollow = [(wired.definition, [np.empty(0)] * len(wired.weights), None) for wired in net.layers]
     weights = sum(weight.count for wired in net.layers for weight in wired.weights)
@@ -52,12 +52,16 @@ def rehearse(settings: Message, origin: str, net: Net, optimizer: Optimizer) -> 
         logger.warning("%s %d of the %d to come.", room, free // sum(sizes), count)
 
 
-def _make_folder(settings: Message, origin: str) -> str:
+def check_folder(settings: Message, origin: str) -> str:
+    """Create the snapshots' folder, try writing there, and return it."""
     prefix = settings.snapshot_prefix
     folder = os.path.dirname(prefix) or "."
     try:
         os.makedirs(folder, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        # Not by `tempfile`, which on Windows takes a refusal for a name in use, and tries 2^31.
+        probe = Path(folder, f".{secrets.token_hex(8)}.partial")
+        probe.touch(exist_ok=False)
+        probe.unlink()
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise FileError(
