@@ -1,12 +1,16 @@
 """FP16 from ordinary weights: its accuracy, its overflows, and training with a loss scale."""
 
 import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import caffe
 import recaffe
+from recaffe import backends
+from recaffe.backends.opencl.executable import OpenClExecutable
 from recaffe.errors import DivergenceError
 from recaffe.solver import loss_scale
 from tests.support.numbers import assert_close, relative_error
@@ -60,6 +64,28 @@ def test_inference_is_close_and_an_overflow_names_its_layer(name):
         net.forward(**inputs)
     net.params["second"][0].data[...] /= 1e6
     assert_close(net.forward(**inputs)["loss"], source.blobs["loss"].data, 5e-3)
+
+
+def test_an_overflow_reaches_only_the_thread_that_caused_it(name):
+    new_solver("reference", "float32").net.save("net.caffemodel")
+    paths, items = ("net.prototxt", "net.caffemodel"), np.ones((1, 8, 6, 6), np.float32)
+    wild, tame = (
+        recaffe.load(*paths, device=name, precision="fp16", outputs="first") for _ in range(2)
+    )
+    backend, run = backends.select(name), OpenClExecutable.run
+    expected = tame(items)
+
+    def with_another_caller(executable, timings):
+        run(executable, timings)
+        if backend.unchecked and threading.current_thread() is threading.main_thread():
+            with ThreadPoolExecutor(1) as other:
+                results.append(other.submit(tame, items))
+
+    results = []
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(DivergenceError, match="overflows"):
+        patch.setattr(OpenClExecutable, "run", with_another_caller)
+        wild(items * 1e6)
+    assert results and all((result.result() == expected).all() for result in results)
 
 
 @pytest.mark.parametrize("shares_memory", [True, False])

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -59,10 +60,15 @@ class OpenClDevice(Backend):
             self.transfers = (Transfers if hardware.shares_memory else StagedTransfers)(self.queue)
         self.programs = Programs(name, context, self.identity, hardware.prologue)
         self._allocator = Allocator(name, context, hardware)
-        # The alarms of the FP16 programs that have run since the host last looked.
-        self.unchecked: set[Overflow] = set()
+        self._caller = threading.local()
         self._process = os.getpid()
         atexit.register(self._drain)
+
+    @property
+    def unchecked(self) -> set[Overflow]:
+        """The alarms of the FP16 programs that this thread has run since it last looked."""
+        alarms: set[Overflow] = vars(self._caller).setdefault("alarms", set())
+        return alarms
 
     @functools.cached_property
     def timed_queue(self) -> cl.CommandQueue:
@@ -167,7 +173,7 @@ class OpenClDevice(Backend):
         return dense
 
     def _start_checks(self) -> list[Callable[[], None]]:
-        alarms, self.unchecked = self.unchecked, set()
+        alarms = vars(self._caller).pop("alarms", ())
         return [overflow.start_check() for overflow in alarms]
 
     def _check_alarms(self) -> None:

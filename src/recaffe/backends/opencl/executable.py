@@ -33,7 +33,9 @@ class Queues(Protocol):
     hardware: Hardware
     queue: cl.CommandQueue
     programs: Programs
-    unchecked: set[Overflow]
+
+    @property
+    def unchecked(self) -> set[Overflow]: ...
 
     @property
     def timed_queue(self) -> cl.CommandQueue: ...
