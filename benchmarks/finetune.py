@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.report import Table
+from benchmarks.report import Row, Table
 
 BATCH, RATE = 16, 5e-4
 
@@ -100,7 +101,8 @@ def main() -> None:
     parser.add_argument("photos", help="a folder of class folders")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--size", type=int, default=224)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="the first")
+    parser.add_argument("--seeds", type=int, default=5, help="each splits the photos anew")
     parser.add_argument(
         "--engine", choices=ENGINES, help="run this one here, and print its accuracy"
     )
@@ -109,14 +111,17 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             print(json.dumps(ENGINES[flags.engine](flags, folder)))
         return
-    rows = {}
-    for name in ENGINES:
-        command = [sys.executable, "-m", "benchmarks.finetune", *sys.argv[1:], "--engine", name]
-        started = time.perf_counter()
-        done = subprocess.run(command, check=True, stdout=subprocess.PIPE)
-        seconds = time.perf_counter() - started
-        rows[name] = {"Seconds": seconds, "Best accuracy, %": 100 * json.loads(done.stdout)}
-    print(Table("Fine-tuning ResNet-18", ["Seconds", "Best accuracy, %"], rows).markdown())
+    rows: dict[str, Row] = {}
+    for seed in range(flags.seed, flags.seed + flags.seeds):
+        row = rows[f"Seed {seed}"] = {}
+        for name in ENGINES:
+            words = [*sys.argv[1:], "--engine", name, "--seed", str(seed)]
+            started = time.perf_counter()
+            output = subprocess.check_output([sys.executable, "-m", "benchmarks.finetune", *words])
+            row[f"{name}, s"] = time.perf_counter() - started
+            row[f"{name}, best accuracy, %"] = 100 * json.loads(output)
+    rows["Mean"] = {key: statistics.mean(each[key] for each in rows.values()) for key in row}
+    print(Table("Fine-tuning ResNet-18", list(row), rows).markdown())
 
 
 if __name__ == "__main__":
