@@ -182,6 +182,10 @@ class Bench:
                 with self.attempt(f"{contender.label} ({what})"):
                     workers[contender] = stack.enter_context(start(contender))
             failed = disagreements(workers) if compare else {}
+            for contender, worker in workers.items():
+                # A peer's int8 may saturate. That is reported, and its time still stands.
+                if worker in failed and contender.engine != "recaffe":
+                    self.fail(f"{contender.label} ({what})", failed.pop(worker))
             sound = [worker for worker in workers.values() if worker not in failed]
             failed |= alternate(sound, self.rounds or rounds, seconds)
         best: dict[str, Worker] = {}

@@ -37,6 +37,9 @@ class FamilySuite:
             *(Contender(e, self.precision, callers=callers) for e in engines)
         )
         labels = [contender.label for contender in contenders]
+        if self.precision == "int8":
+            # Two engines that both round cannot show which of them is wrong.
+            contenders += bench.present(Contender("openvino"))
         title = f"{self.precision}, " + (f"{callers} callers" if callers else "batch 1")
 
         jobs = [
@@ -44,7 +47,7 @@ class FamilySuite:
         ]
         calls = callers * CALLS_A_CALLER or 1
         seconds = {
-            job.name: {label: worker.seconds / calls for label, worker in best.items()}
+            job.name: {label: best[label].seconds / calls for label in labels if label in best}
             for job, best in bench.races(title, contenders, jobs, rounds=5)
         }
         peak = nets.flops(PEAK, False) / min(seconds[PEAK].values(), default=math.inf)
