@@ -10,11 +10,26 @@ from recaffe.errors import DefinitionError
 from recaffe.formats.caffe.known_forks import fork_with_layer
 from recaffe.layers.base import REGISTRY, Layer
 
+# The commonest first, since a net loads them only as far as it needs.
 _FAMILIES = (
-    "accuracy",
-    "arrange",
+    "input",
     "convolution",
+    "neuron",
+    "pooling",
+    "inner_product",
+    "softmax",
+    "normalization",
+    "scale",
+    "eltwise",
+    "arrange",
+    "accuracy",
     "data",
+    "indexing",
+    "loss",
+    "python",
+    "recurrent",
+    "reduction",
+    "resample",
     "detection.annotated",
     "detection.box_data",
     "detection.evaluate",
@@ -27,22 +42,8 @@ _FAMILIES = (
     "detection.yolo",
     "detection.yolo_evaluate",
     "detection.yolo_losses",
-    "eltwise",
     "forks",
     "imported",
-    "indexing",
-    "inner_product",
-    "input",
-    "loss",
-    "neuron",
-    "normalization",
-    "pooling",
-    "python",
-    "recurrent",
-    "reduction",
-    "resample",
-    "scale",
-    "softmax",
 )
 
 
@@ -53,11 +54,18 @@ def layer_types() -> dict[str, type[Layer]]:
     return REGISTRY
 
 
+def is_known(type_name: str) -> bool:
+    for family in _FAMILIES:
+        if type_name in REGISTRY:
+            break
+        importlib.import_module(f"{__name__}.{family}")
+    return type_name in REGISTRY
+
+
 def layer_class(type_name: str) -> type[Layer]:
-    known = layer_types()
-    if type_name in known:
-        return known[type_name]
-    by_lower_case = {name.lower(): name for name in known}
+    if is_known(type_name):
+        return REGISTRY[type_name]
+    by_lower_case = {name.lower(): name for name in REGISTRY}
     nearest = difflib.get_close_matches(type_name.lower(), by_lower_case, 1, 0.7)
     if fork := fork_with_layer(type_name):
         advice = f"the fork {fork} has it, and recaffe does not. Define it with recaffe.layer"

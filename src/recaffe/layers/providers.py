@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from recaffe.errors import DefinitionError
 from recaffe.formats.caffe.custom_blocks import squashed
 from recaffe.formats.caffe.schema import Message, pb
-from recaffe.layers import layer_class, layer_types
+from recaffe.layers import is_known, layer_class
 from recaffe.layers.base import REPLACEABLE, Layer
 from recaffe.layers.detection.proposals import PythonProposal
 
@@ -33,7 +33,7 @@ def entry_points() -> EntryPoints:
 def class_of(definition: Message, folder: Path | None) -> type[Layer]:
     """`folder` is that of the definition's file."""
     kind = definition.type
-    if kind not in layer_types() or kind in REPLACEABLE:
+    if not is_known(kind) or kind in REPLACEABLE:
         if definition.python_param.module:
             import_beside(definition.python_param.module, folder)
         else:

@@ -31,8 +31,9 @@ class Transfers:
         self._table = functools.lru_cache(64)(self._new_table)
 
     def upload(self, target: View, source: NDArray[Any]) -> bool:
-        is_plain = _is_plain(source, target) and target.dtype == "float32" and target.is_dense()
-        if not is_plain or source.size < _LEAST_COPIED or not self._has_team():
+        if source.size < _LEAST_COPIED or not self._has_team():
+            return False
+        if not (_is_plain(source, target) and target.dtype == "float32" and target.is_dense()):
             return False
         count = source.size - source.size % _WHOLE
         self._copy(View(None, 0, (count,), (1,)), source.ctypes.data, _address(target))

@@ -69,16 +69,17 @@ def share_repeats(function: Function) -> Function:
 def rewrite(function: Function, rule: Callable[[Node], Tensor | None]) -> Function:
     """Replace each one-output node for which `rule` writes another value."""
     renamed: dict[Tensor, Tensor] = {}
-    nodes = []
-    for node in function.nodes:
-        node = _renamed(node, renamed)
-        with node.outputs[0].graph.recording(node.origins) as written:
-            value = rule(node)
-        if value is None:
-            nodes.append(node)
-        else:
-            nodes.extend(written)
-            renamed[node.outputs[0]] = value
+    if not function.nodes:
+        return function
+    graph = function.nodes[0].outputs[0].graph
+    with graph.recording(()) as nodes:
+        for node in function.nodes:
+            node, count = _renamed(node, renamed), len(nodes)
+            graph.origins = node.origins
+            if (value := rule(node)) is None:
+                nodes[count:] = [node]
+            else:
+                renamed[node.outputs[0]] = value
     return _with_nodes(function, nodes, renamed)
 
 

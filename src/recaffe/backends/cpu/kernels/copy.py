@@ -106,7 +106,8 @@ def transpose_kernel(k: Builder, source_type: str, target_type: str, reads_are_l
         offsets = [k.min(width - 1, lane) * k.argument("source_step") for lane in range(k.lanes)]
         lines = transpose(k, [read(k, source, corner + offset) for offset in offsets])
         corner = destination + along * target.size + across * k.argument("target_step")
-        for whole in k.either(width >= k.lanes):
+        # AVX-512's masks cost nothing, and half the code compiles in half the time.
+        for whole in [False] if k.lanes == 16 else k.either(width >= k.lanes):
             mask = None if whole else first_lanes(k, width)
             for lane, line in enumerate(lines):
                 with k.when(height > lane):
