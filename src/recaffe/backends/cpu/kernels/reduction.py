@@ -84,7 +84,8 @@ def reduce_launches(
         "share": share,
         "part_bytes": part_bytes,
     }
-    call = Call(Kernel(reduce_kernel, (op.kind, general, kinds)), arguments)
+    in_blocks = op.kind == "sum" and not across_lanes and min(share, reduced_rows) > _ROWS_A_BLOCK
+    call = Call(Kernel(reduce_kernel, (op.kind, general, kinds, in_blocks)), arguments)
     launches = [Launch(call, tiling.tasks * splits, op.kind, count * chunk * 8)]
     if parts > 1:
         whole = (parts, *outputs[0].shape)
@@ -115,7 +116,9 @@ def sum_launches(
     return combining_launches(machine, "sum", [parts], [total], new_scratch)
 
 
-def reduce_kernel(k: Builder, kind: str, expression: Expression, kinds: tuple[Access, ...]) -> None:
+def reduce_kernel(
+    k: Builder, kind: str, expression: Expression, kinds: tuple[Access, ...], in_blocks: bool
+) -> None:
     task, scratch = k.parameters(2)
     results = len(expression.results)
     count, across_lanes = len(kinds) - results, kinds[-1].mode == "same"
@@ -151,6 +154,10 @@ def reduce_kernel(k: Builder, kind: str, expression: Expression, kinds: tuple[Ac
 
         walk.vectors(k, first, last, accumulate)
 
+    def add_rows(start: Value, stop: Value, row: Sequence[Value]) -> None:
+        with walk.rows(k, k.argument("reduced_loops"), start, stop, row) as addresses:
+            add_row(addresses)
+
     def end_block(start: Value, stop: Value) -> None:
         """Add the earlier blocks' sums to this one's, and set them aside unless it is the last."""
         with k.loop(first, last, k.lanes) as at:
@@ -170,13 +177,13 @@ def reduce_kernel(k: Builder, kind: str, expression: Expression, kinds: tuple[Ac
                 with k.loop(first, last, k.lanes) as at:
                     k.store(neutral, slot(result, at))
 
-        with k.loop(first_term, last_term, _ROWS_A_BLOCK) as start:
-            stop = k.min(start + _ROWS_A_BLOCK, last_term)
-            with walk.rows(k, k.argument("reduced_loops"), start, stop, row) as addresses:
-                add_row(addresses)
-            if kind == "sum" and not across_lanes:
-                with k.when(last_term - first_term > _ROWS_A_BLOCK):
-                    end_block(start, stop)
+        if in_blocks:
+            with k.loop(first_term, last_term, _ROWS_A_BLOCK) as start:
+                stop = k.min(start + _ROWS_A_BLOCK, last_term)
+                add_rows(start, stop, row)
+                end_block(start, stop)
+        else:
+            add_rows(first_term, last_term, row)
 
         def store_totals(at: Value, mask: Value | None) -> None:
             for result in range(results):
