@@ -71,12 +71,14 @@ check-wheels: $(VENV)/.with-platforms
 # These two need micromamba, and Debian's qemu-user or its wine and wine64.
 test-arm test-windows: export PATH := $(abspath $(BIN)):$(PATH)
 CORES ?= cortex-a72 neoverse-v1
+# Training a detector to a score is too slow under qemu.
+ON_QEMU = --ignore=tests/layers/forks/test_training.py -p tests.support.host_compiler
 
 test-arm: $(VENV)/.with-platforms wheel
 	tools/install_arm.sh build/arm $(WHEEL) pytest
 	set -e; for core in $(CORES); do \
 		build/arm/$$core -m recaffe demo --iterations 5; \
-		build/arm/$$core $(PORTABLE) -p tests.support.host_compiler --host-python=$(BIN)/python; \
+		build/arm/$$core $(PORTABLE) $(ON_QEMU) --host-python=$(BIN)/python; \
 	done
 
 # Wine 8 does not deliver Ctrl-Break, and the lmdb package cannot open its 1.0 format there.
