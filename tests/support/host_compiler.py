@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 from recaffe.codegen import jit
+from tests.backends.cpu.emulation import TARGETS
 
 
 def pytest_addoption(parser):
@@ -21,10 +22,11 @@ def pytest_configure(config):
     config.add_cleanup(host.kill)
     compile_here = jit.compile_kernel
 
-    def compile_on_host(kernel, *arguments):
-        if "<locals>" in kernel.template.__qualname__:  # It cannot be pickled.
-            return compile_here(kernel, *arguments)
-        _send((kernel, *arguments), host.stdin)
+    def compile_on_host(kernel, target, symbol):
+        # The first cannot be pickled, and the second needs the tests' patches.
+        if "<locals>" in kernel.template.__qualname__ or target in TARGETS.values():
+            return compile_here(kernel, target, symbol)
+        _send((kernel, target, symbol), host.stdin)
         return pickle.load(host.stdout)
 
     jit.compile_kernel = compile_on_host
