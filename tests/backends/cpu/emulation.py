@@ -13,8 +13,8 @@ from recaffe.codegen.target import Target, host_target
 
 _AVX512 = "+avx2,+avx512bw,+avx512vnni,+avx512bf16"
 _X86, _ARM = "x86_64-emulated", "aarch64-emulated"
-# The kernel cache must see a change to this file.
-_NAME = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+# The kernel cache must see a change to this file, or to the processor that the code is really for.
+_NAME = hashlib.sha256(Path(__file__).read_bytes() + repr(host_target()).encode()).hexdigest()
 TARGETS = {
     "emulated amx": Target(_X86, _NAME, _AVX512 + ",+amx-bf16,+amx-int8"),
     "emulated avx512": Target(_X86, _NAME, _AVX512),
