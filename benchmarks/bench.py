@@ -184,7 +184,8 @@ class Bench:
             failed = disagreements(workers) if compare else {}
             for contender, worker in workers.items():
                 # A peer's int8 may saturate. That is reported, and its time still stands.
-                if worker in failed and contender.engine != "recaffe":
+                is_peers_int8 = contender.engine != "recaffe" and contender.precision == "int8"
+                if is_peers_int8 and worker in failed:
                     self.fail(f"{contender.label} ({what})", failed.pop(worker))
             sound = [worker for worker in workers.values() if worker not in failed]
             failed |= alternate(sound, self.rounds or rounds, seconds)
