@@ -25,6 +25,9 @@ from recaffe.graph.views import View, dense_strides
 PRECISIONS = ("float32", "tf32", "bf16", "fp16", "int8")
 _PRODUCTS = (Convolution, ConvolutionDataGradient, MatrixProduct)
 
+# Runs a program on dense arrays of the host, and returns its results in new ones.
+DirectCall = Callable[[Sequence[NDArray[Any]]], list[NDArray[np.float32]]]
+
 
 @dataclass(frozen=True)
 class Options:
@@ -107,6 +110,14 @@ class Program(ABC):
         goes launch by launch and adds one for each.
         """
 
+    def direct_call(self, fed: Sequence[View], fetched: Sequence[View]) -> DirectCall | None:
+        """A quicker way to repeat the last run, if there is one.
+
+        It takes arrays like the inputs `fed`, and returns the outputs `fetched`. It is valid until
+        any of the compiler's programs runs in the usual way, or another input changes.
+        """
+        return None
+
 
 class Compiler(ABC):
     """Compiles the programs of one net, which share scratch memory and prepared weights."""
@@ -158,6 +169,13 @@ class Backend(ABC):
     @abstractmethod
     def download(self, source: View, target: NDArray[Any]) -> None:
         """Copy any view into a C-contiguous array of its shape, converting the type."""
+
+    def upload_for_fp16(self, target: View, source: NDArray[Any]) -> None:
+        """As `upload`, for floats that all their readers will round to float16.
+
+        Rounded before they are sent, half as many bytes cross the bus.
+        """
+        self.upload(target, source)
 
     def share(self, array: NDArray[Any]) -> View | None:
         """A view of the array itself, for programs to read, or None if it has to be uploaded."""

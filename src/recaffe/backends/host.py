@@ -15,7 +15,7 @@ from recaffe.graph.views import View
 
 _ALIGNMENT = 64
 # Kernels may read, but never use, a few vectors past the last element.
-_SLACK = 512
+SLACK = 512
 
 
 class HostMemory:
@@ -23,7 +23,7 @@ class HostMemory:
 
     def __init__(self, size: int) -> None:
         try:
-            raw = np.zeros(size + _ALIGNMENT + _SLACK, np.uint8)
+            raw = np.zeros(size + _ALIGNMENT + SLACK, np.uint8)
         except (MemoryError, ValueError):
             raise DeviceError(
                 f"out of memory: {size / 2**30:.1f} GiB more were needed. Use a smaller batch, "
@@ -34,6 +34,10 @@ class HostMemory:
         self.bytes = raw[skipped:]
         self.address: int = start + skipped
         self.nbytes = size
+
+
+def address_of(view: View) -> int:
+    return int(view.memory.address + view.offset * view.item_size)
 
 
 def as_array(view: View) -> NDArray[Any]:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from recaffe.backends.base import Backend, Compiler, Options, Program, Timing
+from recaffe.backends.base import Backend, Compiler, DirectCall, Options, Program, Timing
 from recaffe.backends.tuning import Tuner
 from recaffe.graph import ops
 from recaffe.graph.passes.fold import fold_affine, fold_transposes
@@ -44,6 +44,12 @@ class Executable(ABC):
 
     @abstractmethod
     def run(self, timings: list[Timing] | None) -> None: ...
+
+    def direct_call(
+        self, slots: Sequence[View], fed: Sequence[int], fetched: Sequence[View]
+    ) -> DirectCall | None:
+        """As `Program.direct_call`, with the numbers of the slots that are fed."""
+        return None
 
     def twin(self) -> Executable:
         """The same launches, to be bound to other memory. For back ends with several callers."""
@@ -249,7 +255,19 @@ class _Instance(Program):
             preparation.refresh(stable_version, arena)
         arena.reserve(compiled.arena_bytes)
         if self._bound != (inputs, arena, arena.moves):
-            self._executable.bind([*inputs, *compiled.prepared, *self._lasting, *arena.parts])
+            self._executable.bind(self._slots(inputs))
             self._bound = inputs, arena, arena.moves
         self._executable.run(timings)
         return self.outputs
+
+    def direct_call(self, fed: Sequence[View], fetched: Sequence[View]) -> DirectCall | None:
+        assert self._bound is not None
+        inputs, written = [*self._bound[0]], [view.memory for view in self.outputs]
+        if any(inputs.count(view) != 1 or not view.size for view in fed):
+            return None
+        if any(view.memory not in written or not view.size for view in fetched):
+            return None
+        return self._executable.direct_call(self._slots(inputs), [*map(inputs.index, fed)], fetched)
+
+    def _slots(self, inputs: Sequence[View]) -> list[View]:
+        return [*inputs, *self._compiled.prepared, *self._lasting, *self.arena.parts]

@@ -14,6 +14,12 @@ from recaffe.runtime.device_array import DeviceArray
 from recaffe.vision.decode import is_image_like
 
 
+def is_usual(given: Any, usual: Shape) -> bool:
+    """Whether it is just what a model's one input asks for, and so needs no other check."""
+    is_floats = type(given) is np.ndarray and given.dtype == np.float32
+    return is_floats and given.shape == usual != () and given.flags.c_contiguous
+
+
 def is_picture(given: Any, usual: Shape) -> bool:
     """Whether it is one picture, for an input whose shape is `usual`."""
     if not isinstance(given, np.ndarray):

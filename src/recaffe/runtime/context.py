@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.backends.base import DirectCall
 from recaffe.formats.caffe.schema import Message, pb
 from recaffe.graph.views import View
 from recaffe.layers.base import Call, Context, Layer, Tops
@@ -36,25 +37,40 @@ class Pictures(NamedTuple):
     placements: Array | None = None
 
 
-class ExecutionContext:
-    """Runs a net for one caller at a time. Results are new arrays."""
+class _LastRun:
+    """What was last asked of the contexts that share one caller's memory, and how to repeat it."""
 
-    def __init__(self, net: Net) -> None:
-        self.net = net
+    request: object = None
+    call: DirectCall | None = None
+
+
+class ExecutionContext:
+    """Runs a net for one caller at a time. Results are new arrays.
+
+    If it `is_sealed`, nothing but `run` and `start` ever reads or changes the net.
+    """
+
+    def __init__(self, net: Net, is_sealed: bool = False) -> None:
+        self.net, self._is_sealed = net, is_sealed
+        self._last = _LastRun()
         self._for_images: dict[Preparation, ExecutionContext] = {}
         self._writers = {top.name: wired.index for wired in net.layers for top in wired.tops}
+        self._for_fp16 = _rounded_inputs(net) if is_sealed else set()
         self._bytes: dict[str, View] = {}
         self._count_parts = functools.lru_cache(16)(functools.partial(parts.count_parts, net))
 
-    def send(self, inputs: Inputs) -> None:
-        """Give these inputs their shapes and values. The others keep theirs."""
-        backend = self.net.backend
+    def send(self, inputs: Inputs, wanted: Sequence[str] = ()) -> None:
+        """Give these inputs their shapes and values. The others keep theirs.
+
+        `wanted` are the blobs that will be read.
+        """
+        backend, self._last.request, self._last.call = self.net.backend, None, None
         for name, array in inputs.items():
             blob = self.net.blobs[name]
             if isinstance(array, DeviceArray):
                 view = array.view
             elif array.dtype != np.uint8 or blob.data_memory.dtype == "uint8":
-                blob.send(array)
+                blob.send(array, name in self._for_fp16 and name not in wanted)
                 continue
             elif not backend.asynchronous:
                 blob.send(array.astype(np.float32))
@@ -78,14 +94,36 @@ class ExecutionContext:
         if isinstance(inputs, Pictures):
             twin, inputs = self._twin(inputs, names := list(names))
             return twin.run(inputs, names)
+        names, last = tuple(names), self._last
+        request = id(self), names, [(name, type(x), x.shape, x.dtype) for name, x in inputs.items()]
+        is_repeat = request == last.request
+        if is_repeat and last.call:
+            return dict(
+                zip(names, last.call([*map(np.ascontiguousarray, inputs.values())]), strict=True)
+            )
+        results = self._run(inputs, names)
+        last.request = request
+        if is_repeat and self._is_sealed:
+            last.call = self._direct_call(inputs, names)
+        return results
+
+    def _direct_call(self, inputs: Inputs, names: Sequence[str]) -> DirectCall | None:
+        blobs = self.net.blobs
+        for name, x in inputs.items():
+            if not isinstance(x, np.ndarray) or x.dtype != blobs[name].data_memory.dtype:
+                return None
+        fed = [blobs[name].data_memory.storage(x.shape) for name, x in inputs.items()]
+        fetched = [blobs[name].data_memory.on_device(blobs[name].shape) for name in names]
+        return self.net.runner.direct_call(fed, fetched)
+
+    def _run(self, inputs: Inputs, names: Sequence[str]) -> Results:
         if not self.net.backend.asynchronous or self.net.backend.shares_memory:
-            self.send({name: x for name, x in inputs.items() if not self._share(name, x)})
+            self.send({name: x for name, x in inputs.items() if not self._share(name, x)}, names)
             return self.compute(names)
-        names = tuple(names)
-        first, *others = pieces = self._divided(inputs, names)
+        first, *others = pieces = self._divided(inputs, tuple(names))
         if not others:
-            return self.start(first, names)()
-        results = [wait() for wait in [self.start(piece, names) for piece in pieces]]
+            return self._start(first, names)()
+        results = [wait() for wait in [self._start(piece, names) for piece in pieces]]
         return {name: np.concatenate([each[name] for each in results]) for name in names}
 
     def start(self, inputs: Inputs | Pictures, names: Sequence[str]) -> Callable[[], Results]:
@@ -96,7 +134,13 @@ class ExecutionContext:
         if isinstance(inputs, Pictures):
             twin, inputs = self._twin(inputs, names)
             return twin.start(inputs, names)
-        self.send(inputs)
+        if self.net.backend.asynchronous:
+            return self._start(inputs, names)
+        results = self.run(inputs, names)
+        return lambda: results
+
+    def _start(self, inputs: Inputs, names: Sequence[str]) -> Callable[[], Results]:
+        self.send(inputs, names)
         self._forward(names)
         blobs, backend = [self.net.blobs[name] for name in names], self.net.backend
         if any(isinstance(array, DeviceArray) for array in inputs.values()):
@@ -141,9 +185,20 @@ class ExecutionContext:
             twin = net.replica(net.compiler, _taking_bytes(net, preparation), {_PREPARE: layer})
             twin.keep(names)
             twin.blobs[_BATCH_BLOBS[0]].data_memory.dtype = "uint8"
-            self._for_images[preparation] = ExecutionContext(twin)
+            self._for_images[preparation] = context = ExecutionContext(twin, self._is_sealed)
+            context._last = self._last
         inputs = {name: x for name, x in zip(_BATCH_BLOBS, arrays, strict=True) if x is not None}
         return self._for_images[preparation], inputs
+
+
+def _rounded_inputs(net: Net) -> set[str]:
+    """The inputs that are read only by convolutions, which in fp16 begin by rounding them."""
+    exact: set[str] = set()
+    for wired in net.layers:
+        definition = wired.layer.definition
+        if definition.type != "Convolution" or definition.convolution_param.group > 1:
+            exact.update(blob.name for blob in wired.bottoms)
+    return set(net.inputs) - exact if net.options.precision == "fp16" else set()
 
 
 class _Prepare(Layer):

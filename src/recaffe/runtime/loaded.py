@@ -36,7 +36,7 @@ class LoadedModel:
             for wired in net.layers:
                 for weight in wired.weights:
                     weight.data_memory.on_device(weight.shape)
-        self._idle, self._count = [ExecutionContext(net)], 1
+        self._idle, self._count = [ExecutionContext(net, is_sealed=True)], 1
         self._lock = threading.Lock()
         self._returned = threading.Condition(self._lock)
 
@@ -62,4 +62,4 @@ class LoadedModel:
         net = self.net.replica(self.net.compiler.fork())
         net.keep(list(self.outputs))
         self._count += 1
-        return ExecutionContext(net)
+        return ExecutionContext(net, is_sealed=True)

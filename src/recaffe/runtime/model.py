@@ -16,7 +16,13 @@ from recaffe.errors import UsageError
 from recaffe.formats.files import PathLike
 from recaffe.formats.model_file import ImageSettings
 from recaffe.graph.ops import Shape
-from recaffe.runtime.arguments import are_pictures_on_a_gpu, checked_array, is_picture, pictures_in
+from recaffe.runtime.arguments import (
+    are_pictures_on_a_gpu,
+    checked_array,
+    is_picture,
+    is_usual,
+    pictures_in,
+)
 from recaffe.runtime.context import Array, Inputs, Pictures, Results
 from recaffe.runtime.deploy import data_layer, deployed
 from recaffe.runtime.device_array import DeviceArray, borrowed, is_on_a_gpu
@@ -166,6 +172,8 @@ class Model:
             return self._known_preparation
 
     def _checked(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> Inputs | Pictures:
+        if len(arrays) == 1 and not named and is_usual(arrays[0], self._usual):
+            return dict.fromkeys(self.inputs, arrays[0])
         given, net = {**dict(zip(self.inputs, arrays, strict=False)), **named}, self._loaded.net
         if given.keys() != self.inputs.keys() or len(given) != len(arrays) + len(named):
             raise UsageError(f"{net.origin} takes one array for each of {list(self.inputs)}")

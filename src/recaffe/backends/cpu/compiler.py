@@ -17,11 +17,12 @@ from recaffe.backends.cpu.algorithms import Algorithm
 from recaffe.backends.cpu.chains.bands import Chain
 from recaffe.backends.cpu.chains.lowering import chain_launch
 from recaffe.backends.cpu.chains.selection import chain_steps
-from recaffe.backends.cpu.executable import CpuExecutable, Schedule
+from recaffe.backends.cpu.executable import CpuExecutable
 from recaffe.backends.cpu.kernels.launch import Launch, Machine
 from recaffe.backends.cpu.lower import lower
 from recaffe.backends.cpu.pooling import split_pools
 from recaffe.backends.cpu.rewrites import fill_vectors, sum_inputs_first
+from recaffe.backends.cpu.schedule import Schedule
 from recaffe.backends.cpu.select import select_kernels, suits_int8
 from recaffe.backends.cpu.team import ThreadPool
 from recaffe.backends.cpu.transfers import Transfers
@@ -106,7 +107,7 @@ class _CpuCompiler(rules.CpuRules, PipelineCompiler[Sequence[Launch]]):
 
     def link(self, steps: Sequence[Step], lowered: Sequence[Sequence[Launch]]) -> Executable:
         alone = functools.partial(_lower_alone, self._machine._replace(threads=1))
-        schedule = Schedule(self._cpu.jit, self._machine.threads, steps, lowered, alone)
+        schedule = Schedule(self._cpu.jit, self._machine, steps, lowered, alone)
         return CpuExecutable(self._cpu.pool, schedule)
 
 

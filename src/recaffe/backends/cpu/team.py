@@ -13,7 +13,6 @@ import threading
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from recaffe.backends.cpu.kernels import scheduling
 from recaffe.backends.host import HostMemory
@@ -47,7 +46,7 @@ class _Team:
         self.address, self.words = _shared_words(scheduling.RANGES + cores * scheduling.SPACING)
         self.words[scheduling.THREADS] = 1
         self.words[scheduling.YIELD] = _yield_address()
-        self.most_threads = self._cores = cores
+        self._cores = cores
         self._scratch_bytes = -1
 
     def reserve_scratch(self, size: int) -> None:
@@ -83,7 +82,10 @@ class ThreadPool:
         self._asleep = set(self._workers)
         self._running: list[_Team] = []
         self._idle: list[_Team] = []
-        self._dealt: list[tuple[_Team, int]] = []
+        # The running teams that could use workers, and how many threads in all.
+        self._wanting: list[tuple[_Team, int]] = []
+        # The spare cores, and the teams that could use some, when the workers were last dealt.
+        self._dealt: tuple[int, list[tuple[_Team, int]]] = 0, []
 
     def run(self, launches: int, count: int, scratch_bytes: int, most_threads: int) -> None:
         """Run a table of launches, at the address that `scheduling.lead` is to read."""
@@ -92,18 +94,20 @@ class ThreadPool:
             with self._lock:
                 team = self._idle.pop() if self._idle else _Team(self._cores)
                 self._running.append(team)
-                team.most_threads = most_threads
                 team.reserve_scratch(scratch_bytes)
                 team.words[scheduling.RUNNING] = 1
-                self._deal_workers()
-                if self._asleep:
-                    self._wake_workers()
+                if most_threads > 1:
+                    self._wanting.append((team, most_threads))
+                if self._wanting or self._dealt[1]:
+                    self._deal_workers()
             self._lead(0, team.address, launches, count)
         finally:
             with self._lock:
                 if team in self._running:
                     team.words[scheduling.RUNNING] = 0
                     self._running.remove(team)
+                    if most_threads > 1:
+                        self._wanting = [pair for pair in self._wanting if pair[0] is not team]
                     self._idle.append(team)
 
     def is_crowded(self) -> bool:
@@ -117,14 +121,21 @@ class ThreadPool:
     def team_sizes(self) -> list[int]:
         """How many threads each running caller has, itself included."""
         with self._lock:
-            return [int(team.words[scheduling.THREADS]) for team in self._running]
+            return [team.words[scheduling.THREADS] for team in self._running]
 
     def _deal_workers(self) -> None:
         """Share the cores that no caller occupies evenly, up to what each team can use."""
-        wanted = [(team, team.most_threads) for team in self._running]
-        if wanted == self._dealt:
-            return
-        spare, given = max(self._cores - len(wanted), 0), 0
+        spare = max(self._cores - len(self._running), 0)
+        if (spare, self._wanting) != self._dealt:
+            self._deal(spare, [*self._wanting])
+        if self._asleep:
+            self._wake_workers()
+
+    def _deal(self, spare: int, wanted: list[tuple[_Team, int]]) -> None:
+        given = 0
+        for team, _ in self._dealt[1]:
+            if all(team is not other for other, _ in wanted):
+                team.words[scheduling.THREADS] = 1
         for index, (team, most) in enumerate(sorted(wanted, key=lambda pair: pair[1])):
             share = min(most - 1, (spare - given) // (len(wanted) - index))
             team.words[scheduling.THREADS] = 1 + share
@@ -134,7 +145,7 @@ class ThreadPool:
         for worker in self._workers[given:]:
             if worker.team:
                 worker.serve(None)
-        self._dealt = wanted
+        self._dealt = spare, wanted
 
     def _wake_workers(self) -> None:
         for worker in [worker for worker in self._asleep if worker.team]:
@@ -156,12 +167,12 @@ class ThreadPool:
             worker.alarm.acquire()
 
 
-def _shared_words(count: int) -> tuple[int, NDArray[np.int64]]:
+def _shared_words(count: int) -> tuple[int, memoryview]:
     """Memory that native loops poll, and its address."""
     memory = HostMemory(count * 8)
     # Workers may be spinning on it while the interpreter shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
-    return memory.address, memory.bytes[: memory.nbytes].view(np.int64)
+    return memory.address, memory.bytes[: memory.nbytes].view(np.int64).data
 
 
 def _yield_address() -> int:

@@ -13,6 +13,7 @@ from recaffe.backends.cpu.kernels.copy import copy_launch
 from recaffe.backends.cpu.kernels.launch import Machine
 from recaffe.backends.cpu.table import Table
 from recaffe.backends.cpu.team import ThreadPool
+from recaffe.backends.host import address_of
 from recaffe.codegen.jit import Jit
 from recaffe.graph.passes.layout import Buffer
 from recaffe.graph.views import View, dense_strides
@@ -27,8 +28,8 @@ class Transfers:
     """Copies between arrays and views by kernels. Each method returns whether it did the copy."""
 
     def __init__(self, machine: Machine, jit: Jit, pool: ThreadPool) -> None:
-        self._machine, self._jit, self._pool = machine, jit, pool
-        self._table = functools.lru_cache(64)(self._new_table)
+        self._machine, self._pool = machine, pool
+        self._table = functools.lru_cache(64)(functools.partial(copying_table, jit, machine))
 
     def upload(self, target: View, source: NDArray[Any]) -> bool:
         if source.size < _LEAST_COPIED or not self._has_team():
@@ -36,7 +37,7 @@ class Transfers:
         if not (_is_plain(source, target) and target.dtype == "float32" and target.is_dense()):
             return False
         count = source.size - source.size % _WHOLE
-        self._copy(View(None, 0, (count,), (1,)), source.ctypes.data, _address(target))
+        self._copy(View(None, 0, (count,), (1,)), source.ctypes.data, address_of(target))
         rest = target.memory.bytes[(target.offset + count) * 4 : (target.offset + target.size) * 4]
         rest.view(np.float32)[:] = source.reshape(-1)[count:]
         return True
@@ -49,7 +50,7 @@ class Transfers:
             return False
         if not _is_plain(target, source) or not target.flags.writeable:
             return False
-        self._copy(source._replace(memory=None, offset=0), _address(source), target.ctypes.data)
+        self._copy(source._replace(memory=None, offset=0), address_of(source), target.ctypes.data)
         return True
 
     def _has_team(self) -> bool:
@@ -61,16 +62,14 @@ class Transfers:
         threads = self._machine.threads if self._has_team() else 1
         self._pool.run(words.ctypes.data, table.count, table.scratch_bytes, threads)
 
-    def _new_table(self, source: View) -> Table:
-        size = math.prod(source.shape) * 4
-        target = View(Buffer(size, slot=1), 0, source.shape, dense_strides(source.shape))
-        launch = copy_launch(self._machine, source._replace(memory=Buffer(size, slot=0)), target)
-        return Table(self._jit, [launch])
+
+def copying_table(jit: Jit, machine: Machine, source: View) -> Table:
+    """Copies a view like `source`, which begins at slot 0, to dense float32 at slot 1."""
+    size = math.prod(source.shape) * 4
+    target = View(Buffer(size, slot=1), 0, source.shape, dense_strides(source.shape))
+    origin = source._replace(memory=Buffer(size, slot=0), offset=0)
+    return Table(jit, [copy_launch(machine, origin, target)])
 
 
 def _is_plain(array: NDArray[Any], view: View) -> bool:
     return array.dtype == np.float32 and array.flags.c_contiguous and array.shape == view.shape
-
-
-def _address(view: View) -> int:
-    return int(view.memory.address + view.offset * view.item_size)

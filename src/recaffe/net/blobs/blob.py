@@ -76,11 +76,11 @@ class Blob:
         """Take over an array of the blob's size as its data."""
         self.data_memory.assign(array.reshape(self.shape))
 
-    def send(self, array: NDArray[Any]) -> None:
+    def send(self, array: NDArray[Any], for_fp16: bool = False) -> None:
         """Take the array's shape, and copy it straight to the device."""
         if array.shape != self.shape:
             self.reshape(array.shape)
-        self.data_memory.send(array)
+        self.data_memory.send(array, for_fp16)
 
     def __dlpack__(self, **request: Any) -> Any:
         """`torch.from_dlpack(blob)` is `data`, on the device that has it."""

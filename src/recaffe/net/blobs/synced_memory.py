@@ -140,11 +140,12 @@ class SyncedMemory:
         )
         self._head = "host"
 
-    def send(self, array: NDArray[Any]) -> None:
-        """Put `array` straight on the device."""
+    def send(self, array: NDArray[Any], for_fp16: bool = False) -> None:
+        """Put `array` straight on the device. `for_fp16`, it may be rounded to float16."""
         if array.dtype != self.dtype:  # NumPy takes microseconds to find a type's name.
             self.dtype = array.dtype.name
-        self.backend.upload(self.storage(array.shape), array)
+        upload = self.backend.upload_for_fp16 if for_fp16 else self.backend.upload
+        upload(self.storage(array.shape), array)
         self.written()
 
     def defer(self, shape: Shape, produce: Callable[[SyncedMemory], None]) -> None:

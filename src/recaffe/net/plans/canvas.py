@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from recaffe.backends.base import Backend, Compiler, Program, Timing
+from recaffe.backends.base import Backend, Compiler, DirectCall, Program, Timing
 from recaffe.graph import ops
 from recaffe.graph.cost import flops
 from recaffe.graph.tensor import Function
@@ -141,3 +141,6 @@ class _OnCanvas(Program):
             self._exact = self._compile_exactly(inputs)
             self.held_bytes = self._exact.held_bytes
         return self._exact.run(inputs, stable_version, timings)
+
+    def direct_call(self, fed: Sequence[View], fetched: Sequence[View]) -> DirectCall | None:
+        return self._exact.direct_call(fed, fetched) if self._exact else None

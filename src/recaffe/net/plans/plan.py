@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from recaffe.backends.base import Compiler, Program, Timing
+from recaffe.backends.base import Compiler, DirectCall, Program, Timing
 from recaffe.graph.passes.prune import prune
 from recaffe.graph.tensor import Function, Tensor
 from recaffe.graph.views import View
@@ -120,6 +120,12 @@ class Plan:
         for memory, source in self.trace.mirrors.items():
             memory.bind(source.on_device(source.shape))
         return inputs
+
+    def direct_call(self, fed: Sequence[View], fetched: Sequence[View]) -> DirectCall | None:
+        """As `Program.direct_call`. No memory hears of it, so the plan must keep no state."""
+        if self._last is None or self._updated:
+            return None
+        return self._last[1].direct_call(fed, fetched)
 
     def _compile(self, inputs: Sequence[View]) -> Program:
         if self._canvases is None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from recaffe.backends.base import OutOfMemory, Timing
+from recaffe.backends.base import DirectCall, OutOfMemory, Timing
 from recaffe.errors import DeviceError
 from recaffe.graph.tensor import Origin
 from recaffe.graph.views import View
@@ -129,6 +129,10 @@ class Runner:
         except BaseException:
             self.unsettle()
             raise
+
+    def direct_call(self, fed: Sequence[View], fetched: Sequence[View]) -> DirectCall | None:
+        """As `Program.direct_call`, if the last forward was one plan with no work on the host."""
+        return self._replays[0].done.plan.direct_call(fed, fetched) if self._is_settled else None
 
     def watch(self, event: Event, callback: Callable[[int], object]) -> None:
         """Call back with each layer's index. From now on the layers run one by one."""
