@@ -60,6 +60,8 @@ class Reduce(Op):
     kind: Literal["sum", "max"]
     shape: Shape
     expression: Expression
+    # Whether the value cancels out of all results, and serves only to keep their digits.
+    is_origin: bool = False
 
 
 @dataclass(frozen=True)

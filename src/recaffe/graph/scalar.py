@@ -72,4 +72,5 @@ class ExpressionBuilder:
         return Expression(tuple(self._positions), tuple(results))
 
 
+ZERO = Expression((Instruction("const"),), (0,))
 COPY = Expression((Instruction("load"),), (0,))

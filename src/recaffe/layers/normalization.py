@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 
 from recaffe.errors import DefinitionError, ShapeError
 from recaffe.graph import functions as fn
+from recaffe.graph import ops
 from recaffe.graph.ops import Shape, Window
+from recaffe.graph.scalar import COPY
 from recaffe.graph.tensor import Tensor, replaced
 from recaffe.layers.base import Call, Layer, Tops, Weight, register
 from recaffe.layers.kernel_geometry import per_axis, trimmed
@@ -30,7 +32,10 @@ def _normalize(
     share = math.prod(shape) / max(x.size, 1)
     # Both sums take one pass, and their difference cancels unless they are measured from near the
     # mean. That of an eighth of the values is always within three deviations of it.
-    origin = (x.slice(0, 0, -(-x.shape[0] // 8)) if 0 in axes else x).mean(axes)
+    origin = sample = x.slice(0, 0, -(-x.shape[0] // 8)) if 0 in axes else x
+    if sample.shape != shape:
+        adding = ops.Reduce("sum", sample.shape, COPY, is_origin=True)
+        origin = x.graph.apply(adding, [sample], shape) * (math.prod(shape) / max(sample.size, 1))
     distance = x - origin
     total, squares = distance.sum(axes), (distance * distance).sum(axes)
     offset = total * share
@@ -181,8 +186,10 @@ class LRN(Layer):
         self._across = settings.norm_region == settings.ACROSS_CHANNELS
         return ()
 
-    def _local_sum(self, x: Tensor) -> Tensor:
+    def _local_sum(self, x: Tensor, of_squares: bool = False) -> Tensor:
         size, rank = self.definition.lrn_param.local_size, x.ndim - 2
+        if of_squares and (size > _LONGEST_PLAIN_SUM or not self._across):
+            return self._local_sum(x * x)
         if not self._across:
             window = Window((size,) * rank, (1,) * rank, (size // 2,) * rank, (1,) * rank)
             return fn.sum_pool(x, trimmed(window, x.shape[2:], x.shape[2:]), x.shape[2:])
@@ -195,7 +202,9 @@ class LRN(Layer):
         shifts = range(margin - size // 2, margin + size // 2 + 1)
         if size > _LONGEST_PLAIN_SUM:
             return _running_sums(padded, size).slice(1, shifts[0], shifts[0] + channels)
-        first, *others = (padded.slice(1, shift, shift + channels) for shift in shifts)
+        terms = [padded.slice(1, shift, shift + channels) for shift in shifts]
+        # Squaring each again costs less than storing the squares.
+        first, *others = [term * term for term in terms] if of_squares else terms
         return sum(others, first)
 
     def forward(self, call: Call) -> Tops:
@@ -205,7 +214,9 @@ class LRN(Layer):
                 f"the bottom {x.shape} needs spatial axes after its batch and channels"
             )
         alpha: float = settings.alpha / settings.local_size ** (1 if self._across else x.ndim - 2)
-        base: Tensor = self._local_sum(x * x) * alpha + (settings.k if self._across else 1)
+        base: Tensor = self._local_sum(x, of_squares=True) * alpha + (
+            settings.k if self._across else 1
+        )
 
         def factor() -> Tensor:
             if settings.beta != 0.75:

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from recaffe.graph import ops
-from recaffe.graph.scalar import COPY, Expression, Instruction
+from recaffe.graph.scalar import COPY, ZERO
 from recaffe.graph.tensor import ITEM_SIZES, Function, Node, Origin, Tensor, replaced
 from recaffe.graph.views import Order, View, channels_last, dense_strides, plain_order
 
 _COPY = ops.Map(COPY)
-_ZERO = ops.Map(Expression((Instruction("const"),), (0,)))
+_ZERO = ops.Map(ZERO)
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from recaffe.graph import ops
+from recaffe.graph.scalar import COPY, ZERO
 from recaffe.graph.tensor import Function, Node, Tensor
 
 _NARROWED = (
@@ -42,13 +43,21 @@ def narrow(function: Function, dtype: str, spared: Collection[Tensor] = ()) -> F
         inputs = tuple([renamed.get(value, value) for value in node.inputs])
         output = node.outputs[0]
         narrow_inputs = [value for value in inputs if value.dtype == dtype]
+        if isinstance(node.op, ops.Reduce) and node.op.is_origin and narrow_inputs:
+            # Storing these values has lost more digits than float32's sums can.
+            nodes.append(Node(ops.Map(ZERO), (), node.outputs, node.origins))
+            statistics.add(output)
+            continue
         follows_a_sum = any(v in statistics and v.shape == output.shape for v in inputs)
         if isinstance(node.op, ops.Reduce) or (isinstance(node.op, ops.Map) and follows_a_sum):
             statistics.add(output)
             wanted = False
         elif isinstance(node.op, ops.Map):
-            wanted = output not in exact and any(v.shape == output.shape for v in narrow_inputs)
-            # LRN stores squares, which leave float16's range when an activation passes 255.
+            is_copy = node.op.expression == COPY
+            wanted = output not in exact and any(
+                is_copy or v.shape == output.shape for v in narrow_inputs
+            )
+            # A stored square leaves float16's range when an activation passes 255.
             wanted &= not (dtype == "float16" and inputs == inputs[:1] * 2)
         elif isinstance(node.op, _FOLLOWING):
             wanted = len(narrow_inputs) == len(inputs)
