@@ -12,7 +12,10 @@ from tests.backends.cpu import emulation
 
 @functools.cache
 def _backend(limit, threads):
-    return CpuBackend(emulation.TARGETS.get(limit) or host_target(limit), threads)
+    backend = CpuBackend(emulation.TARGETS.get(limit) or host_target(limit), threads)
+    # So that every host makes the same choices.
+    backend.machine = backend.machine._replace(cache_bytes=1 << 20)
+    return backend
 
 
 @pytest.fixture

@@ -102,13 +102,17 @@ def _configure(k, pointer):
     k.store(k.load(k.vector("i32"), _address(k, pointer)), k.tile_configuration)
 
 
-def _rows(k, register):
-    """A loop over the register's rows."""
+def _shape(k, register):
+    """The register's rows, and the bytes in each."""
     number = int(register.text)
     rows = k.load("i8", k.tile_configuration, 48 + number).cast("zext", "i64")
-    row_bytes = k.load("i16", k.tile_configuration, 16 + 2 * number)
-    is_valid = row_bytes.equals(64) & k.load("i8", k.tile_configuration).equals(1)
-    return k.loop(0, k.select(is_valid, rows, 0))
+    row_bytes = k.load("i16", k.tile_configuration, 16 + 2 * number).cast("zext", "i64")
+    return k.select(k.load("i8", k.tile_configuration).equals(1), rows, 0), row_bytes
+
+
+def _rows(k, register):
+    """A loop over the register's rows."""
+    return k.loop(0, _shape(k, register)[0])
 
 
 def _row(k, register, row):
@@ -121,8 +125,8 @@ def _zero(k, register):
 
 
 def _load(k, register, pointer, stride):
-    with _rows(k, register) as row:
-        k.store(k.load(k.vector("i32"), _address(k, pointer), row * stride), _row(k, register, row))
+    with _rows(k, register) as row, k.loop(0, _shape(k, register)[1], 4) as at:
+        k.store(k.load("i32", _address(k, pointer), row * stride + at), _row(k, register, row), at)
 
 
 def _store(k, register, pointer, stride):
@@ -132,7 +136,10 @@ def _store(k, register, pointer, stride):
 
 def _tile_dot(a_kind, b_kind):
     def multiply(k, c, a, b):
-        with _rows(k, c) as row, _rows(k, b) as word:
+        (m, n), (a_rows, a_bytes), (depth, b_bytes) = (_shape(k, each) for each in (c, a, b))
+        # The processor faults on any other shapes.
+        fits = m.equals(a_rows) & a_bytes.equals(depth * 4) & n.equals(b_bytes) & n.equals(64)
+        with k.when(fits), _rows(k, c) as row, _rows(k, b) as word:
             total = k.load(k.vector("float" if a_kind == "bf16" else "i32"), _row(k, c, row))
             factor = k.splat(k.load("i32", _row(k, a, row), word * 4))
             line = k.load(k.vector("i32"), _row(k, b, word))
@@ -156,7 +163,7 @@ _INSTRUCTIONS = {
     "ldtilecfg": _configure,
     "tilerelease": _nothing,
     "tilezero": _zero,
-    "tileloadd64": _load,
+    "tileloadd": _load,
     "tilestored64": _store,
     "tdpbf16ps": _tile_dot("bf16", "bf16"),
     "tdpbusd": _tile_dot("unsigned", "signed"),

@@ -30,9 +30,9 @@ def test_each_multiplier_compiles_for_its_processor(monkeypatch, kind):
     multipliers = instruction_set.__wrapped__(TARGETS[kind]).multipliers
     assert kind in [type(multiplier).__name__ for multiplier in multipliers]
     for multiplier in multipliers:
-        kernel = jit.Kernel(tile_kernel, (multiplier, 3, 1, 64, multiplier.words_a_step))
+        kernel = jit.Kernel(tile_kernel, (multiplier, 3, 1, 64, (8, 1)))
         if isinstance(multiplier, amx.MatrixMultiplier):
-            kernel = jit.Kernel(matrix_multiply_kernel, (multiplier, False))
+            kernel = jit.Kernel(matrix_multiply_kernel, (multiplier, False, False))
         _, code = jit.compile_kernel(kernel, TARGETS[kind], "kernel")
         # An intrinsic that LLVM does not know becomes a call to a function of its name.
         assert b"llvm." not in code

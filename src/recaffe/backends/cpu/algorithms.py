@@ -9,6 +9,7 @@ from recaffe.backends.convolution import winograd
 from recaffe.backends.convolution.problem import ConvolutionProblem
 from recaffe.backends.cpu.instruction_sets.amx import SIDE, MatrixMultiplier
 from recaffe.backends.cpu.kernels.launch import Machine, ceil_div, round_up
+from recaffe.backends.cpu.kernels.rows import even_part
 from recaffe.backends.cpu.kernels.transforms import SIDES
 from recaffe.backends.cpu.kernels.winograd_time import (
     TILE_OVERHEAD,
@@ -97,11 +98,13 @@ def _cost(machine: Machine, problem: ConvolutionProblem, outputs: int) -> float:
     else:
         multiplier = machine.multiplier(problem.dtype)
         words = ceil_div(math.prod(kernel) * channels, multiplier.per_word)
-        vectors, gathering = problem.groups * ceil_div(columns, machine.lanes), 0
+        vectors, ways = problem.groups * ceil_div(columns, machine.lanes), [(words, 0)]
         if isinstance(multiplier, MatrixMultiplier) and channels < SIDE * multiplier.per_word:
             runs = math.prod(kernel[:-1]) * (channels if channels < FEW_CHANNELS else 1)
-            words, gathering = round_up(words, SIDE), problem.groups * runs * _GATHERED_RUN
-        pixel = vectors * (words * multiplier.cost + TILE_OVERHEAD) + gathering
+            run = ceil_div(math.prod(kernel) * channels // runs, multiplier.per_word)
+            gathered = round_up(words, SIDE), problem.groups * runs * _GATHERED_RUN
+            ways = [gathered, (runs * run // even_part(run) * SIDE, 0)]
+        pixel = min(vectors * (n * multiplier.cost + TILE_OVERHEAD) + more for n, more in ways)
         weights, arithmetic = words * vectors, shape[0] * math.prod(shape[2:]) * pixel
         if problem.stable:
             return math.hypot(arithmetic, weights * VECTOR_PREFETCHED) / machine.threads

@@ -18,7 +18,7 @@ SIDE = 16
 _INSTRUCTIONS = {"bfloat16": "tdpbf16ps", "uint8": "tdpbusd", "int8": "tdpbssd"}
 # Palette 1, then for each register the bytes in a row, and then its rows.
 _CONFIGURATION = struct.pack("<B15x8H16x8B8x", 1, *[SIDE * 4] * 8, *[SIDE] * 8)
-_ROWS_OFFSET = 48
+_BYTES_OFFSET, _ROWS_OFFSET = 16, 48
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
@@ -41,8 +41,8 @@ class MatrixMultiplier(Multiplier):
     def spare_lines(self, words: int) -> int:
         return SIDE if words % SIDE else 0
 
-    def begin(self, k: Builder, rows: Mapping[int, Value]) -> None:
-        """Give these registers so many rows, and the others all. This clears them.
+    def begin(self, k: Builder, rows: Mapping[int, Value], words: Mapping[int, Value]) -> None:
+        """Give these registers so many rows or words, and the others all. This clears them.
 
         Other libraries configure the registers too, so each use must begin afresh.
         """
@@ -51,6 +51,8 @@ class MatrixMultiplier(Multiplier):
             k.set_word(configuration, index, word)
         for register, count in rows.items():
             k.store(count.cast("trunc", "i8"), configuration, _ROWS_OFFSET + register)
+        for register, count in words.items():
+            k.store((count * 4).cast("trunc", "i16"), configuration, _BYTES_OFFSET + 2 * register)
         k.intrinsic("x86.ldtilecfg", "void", k.pointer(configuration))
 
     def end(self, k: Builder) -> None:
@@ -59,9 +61,17 @@ class MatrixMultiplier(Multiplier):
     def zero(self, k: Builder, register: int) -> None:
         k.intrinsic("x86.tilezero", "void", k.constant("i8", register))
 
-    def load(self, k: Builder, register: int, address: Value, row_bytes: Operand) -> None:
+    def load(
+        self, k: Builder, register: int, address: Value, row_bytes: Operand, is_reused: bool = True
+    ) -> None:
+        """Fill a register. What is not reused is the first to leave the first-level cache."""
         place = k.pointer(address), k.integer(row_bytes)
-        k.intrinsic("x86.tileloadd64", "void", k.constant("i8", register), *place)
+        k.intrinsic(
+            f"x86.tileloadd{'' if is_reused else 't1'}64",
+            "void",
+            k.constant("i8", register),
+            *place,
+        )
 
     def store(self, k: Builder, register: int, address: Value, row_bytes: Operand) -> None:
         place = k.pointer(address), k.integer(row_bytes)

@@ -86,8 +86,7 @@ class Multiplier:
     @property
     def words_a_step(self) -> int:
         """How many lines `step` would like at once, where a row's words are adjacent."""
-        # A tile of 16 registers is so small that the loop's own instructions would hold it up.
-        return 4 if self.registers == 16 and self.dtype == "float32" else 1
+        return 1
 
     def step(
         self, k: Builder, totals: Totals, rows: Sequence[Value], lines: Sequence[Sequence[Value]]

@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
 
 from recaffe.backends.cpu.instruction_sets.amx import MatrixMultiplier
 from recaffe.backends.cpu.instruction_sets.base import Tile
 from recaffe.backends.cpu.kernels.epilogue import Epilogue, cropping_call, epilogue_call
 from recaffe.backends.cpu.kernels.launch import Call, round_up
-from recaffe.backends.cpu.kernels.matrix_tile import matrix_multiply_call
-from recaffe.backends.cpu.kernels.tile import multiply_call
+from recaffe.backends.cpu.kernels.matrix_tile import InPlace, matrix_multiply_call
+from recaffe.backends.cpu.kernels.tile import Block, multiply_call
 from recaffe.graph.ops import Shape
 
 # The results that are worth a call of the epilogue. With more, its writes would come in bursts.
 _BATCH_BYTES = 3 << 10
-
-
-class Block(NamedTuple):
-    """The most that one call multiplies."""
-
-    rows: int
-    panels: int
-    runs: int
-    words: int
-    # Whether the depth takes several calls, which carry the sums from one to the next.
-    is_carried: bool
 
 
 def block_call(
@@ -39,8 +27,9 @@ def block_call(
     panel_bytes: int,
     rows_outer: bool,
     a_ahead_step: int = 0,
-    in_place: int = 0,
+    in_place: InPlace | None = None,
     grid: Shape | None = None,
+    run_lengths: Collection[int] = (),
 ) -> tuple[Call, int]:
     """A kernel with the parameters of `multiply_kernel`, and the bytes that it needs at C.
 
@@ -56,16 +45,14 @@ def block_call(
         epilogue, rows_ahead, "int32" if tile.multiplier.is_integer else "float32"
     )
     if grid:
-        fused_map = cropping_call(fused_map, grid, epilogue.shape[1:3])
+        fused_map = cropping_call(fused_map, grid, epilogue.shape[-3:-1])
     if is_matrix:
         return matrix_multiply_call(
             tile,
+            block,
             columns=columns,
             a_step=a_step,
             panel_bytes=panel_bytes,
-            most_runs=block.runs,
-            most_words=block.words,
-            kept=(block.rows, block.panels) if block.is_carried else None,
             in_place=in_place,
             epilogue=fused_map,
         )
@@ -86,5 +73,6 @@ def block_call(
         rows_outer=rows_outer,
         a_ahead_step=a_ahead_step,
         batch=batch,
+        run_lengths=run_lengths,
     )
     return call, c_bytes

@@ -4,55 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from recaffe.backends.cpu.instruction_sets.amx import SIDE, MatrixMultiplier
+from recaffe.backends.cpu.instruction_sets.amx import MatrixMultiplier
 from recaffe.backends.cpu.kernels import walk
-from recaffe.backends.cpu.kernels.block import Block, block_call
+from recaffe.backends.cpu.kernels.block import block_call
 from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine, ceil_div
+from recaffe.backends.cpu.kernels.matrix_tile import InPlace
 from recaffe.backends.cpu.kernels.partition import Product, partition, reused_bytes
-from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES
+from recaffe.backends.cpu.kernels.rows import Rows, Run, spacing
+from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES, Block
 from recaffe.codegen.builder import Builder, Value
 from recaffe.codegen.jit import Kernel
-from recaffe.graph.ops import Shape
 from recaffe.graph.views import View, merge_axes
 
 # A matrix multiplier takes the depth whole, unless a tile of A and a panel would leave the cache.
 _MOST_GATHERED_WORDS = 2048
-
-
-class Run(NamedTuple):
-    """A stretch of the depth.
-
-    So many steps, from this many bytes into a row of A and from this line of a panel.
-    """
-
-    offset: int
-    line: int
-    steps: int
-
-
-class Rows(NamedTuple):
-    """The left operand, A, read in place. `starts` has its rows; all else is in bytes."""
-
-    starts: View
-    runs: Sequence[Run]
-    step: int
-    group_step: int = 0
-    # The height and width of images that have a row for every pixel, if not all are wanted.
-    grid: Shape | None = None
-
-
-def fills_registers(machine: Machine, a: Rows, panels: View) -> bool:
-    """Whether a matrix multiplier could read these runs where they are."""
-    multiplier = machine.multiplier(a.starts.dtype)
-    if not isinstance(multiplier, MatrixMultiplier) or not a.runs:
-        return False
-    *others, last = a.runs
-    # Any bytes may meet the zeros that follow a panel, but a NaN may not.
-    may_overrun = multiplier.is_integer and last.line + last.steps == math.prod(panels.shape[2:4])
-    return not any(run.steps % SIDE for run in (others if may_overrun else a.runs))
 
 
 def contraction_launch(
@@ -65,16 +32,16 @@ def contraction_launch(
     """
     groups, panel_count, *_, width = panels.shape
     tile = machine.multiplier(a.starts.dtype).tile(width // machine.lanes)
-    rows, columns = a.starts.size, epilogue.shape[-1] // groups
+    columns = epilogue.shape[-1] // groups
+    starts, rows, grid, words = spacing(tile.multiplier, a, panels, columns)
     depth, most_words = sum(run.steps for run in a.runs), reused_bytes(machine) // tile.line_bytes
     if isinstance(tile.multiplier, MatrixMultiplier):
         most_words = _MOST_GATHERED_WORDS
     chunks = _chunks(a.runs, depth, most_words)
-    loops = merge_axes(a.starts.shape, [a.starts.strides])
+    loops = merge_axes(starts.shape, [starts.strides])
     pitch = loops[-1][1][0] * a.starts.item_size if loops else 0
 
-    in_place = len(loops) == 1 and fills_registers(machine, a, panels)
-    product = Product(groups, rows, columns, depth, len(chunks), pitch, in_place)
+    product = Product(groups, rows, columns, depth, len(chunks), pitch, words > 0)
     row_blocks, panel_blocks, by_panels, rows_outer = partition(machine, tile, product, tasks)
     tiles = ceil_div(rows, tile.rows)
     block = Block(
@@ -83,6 +50,7 @@ def contraction_launch(
         runs=max(map(len, chunks)),
         words=max(sum(run.steps for run in runs) for runs in chunks),
         is_carried=len(chunks) > 1,
+        is_followed=machine.threads == 1 and row_blocks == 1 and groups * panel_blocks > 1,
     )
     multiply, c_bytes = block_call(
         tile,
@@ -94,8 +62,9 @@ def contraction_launch(
         panel_bytes=panels.strides[1] * 4,
         rows_outer=rows_outer,
         a_ahead_step=ceil_div(tile.rows * pitch, a.runs[0].steps if a.runs else 1),
-        in_place=pitch * in_place,
-        grid=a.grid,
+        in_place=InPlace(pitch, words) if words else None,
+        grid=grid,
+        run_lengths={run.steps for run in a.runs},
     )
     arguments = {
         "multiply": multiply,
@@ -115,6 +84,9 @@ def contraction_launch(
         "row_blocks": row_blocks,
         "panel_blocks": panel_blocks,
         "by_panels": int(by_panels),
+        "groups": groups,
+        # Groups share their pixels' cache lines, so they take turns, if all their weights can stay.
+        "groups_inner": int(not by_panels and panels.size * 4 <= reused_bytes(machine)),
         "c_bytes": c_bytes,
     }
     tasks = math.prod((groups, row_blocks, panel_blocks))
@@ -152,7 +124,10 @@ def share(index: Value, parts: Value, total: Value) -> tuple[Value, Value]:
 def contraction_kernel(k: Builder) -> None:
     task, scratch = k.parameters(2)
     row_blocks, panel_blocks = k.argument("row_blocks"), k.argument("panel_blocks")
-    group, block = task // (row_blocks * panel_blocks), task % (row_blocks * panel_blocks)
+    is_inner, groups = k.argument("groups_inner").differs(0), k.argument("groups")
+    inner = k.select(is_inner, groups, row_blocks * panel_blocks)
+    slow, fast = task // inner, task % inner
+    group, block = k.select(is_inner, fast, slow), k.select(is_inner, slow, fast)
     by_panels = k.argument("by_panels").differs(0)
     row_block = k.select(by_panels, block % row_blocks, block // panel_blocks)
     panel_block = k.select(by_panels, block // row_blocks, block % panel_blocks)

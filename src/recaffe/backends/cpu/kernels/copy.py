@@ -10,17 +10,17 @@ from recaffe.backends.cpu.kernels.launch import Call, Launch, Machine, NewScratc
 from recaffe.codegen.access import Access, first_lanes, read, transpose, write
 from recaffe.codegen.builder import Builder
 from recaffe.codegen.jit import Kernel
-from recaffe.graph.scalar import COPY, Expression, Instruction
+from recaffe.graph.scalar import COPY, ZERO, Expression
 from recaffe.graph.views import View, dense_strides, merge_axes
 
-_ZERO = Expression((Instruction("const"),), (0,))
 # Below these, reading or writing lane by lane costs no more.
 _LEAST_SIDE = 4
 _LEAST_TO_REORDER = 4096
+_MOST_STREAMS = 32
 
 
 def zero_launch(machine: Machine, target: View) -> Launch:
-    return map_launch(machine, _ZERO, [], [target])
+    return map_launch(machine, ZERO, [], [target])
 
 
 def copy_launch(machine: Machine, source: View, target: View) -> Launch:
@@ -77,6 +77,12 @@ def _transposition(machine: Machine, source: View, target: View) -> Launch | Non
         return None
     loops, read_along, written_along = sides
     reads_are_long = read_along[0] > written_along[0]
+    # The short side is the inner loop. Writes to many places at once are not prefetched.
+    if (
+        _MOST_STREAMS < read_along[0] <= written_along[0]
+        and written_along[0] * 64 <= machine.cache_bytes // 4
+    ):
+        reads_are_long = True
     long, short = (read_along, written_along) if reads_are_long else (written_along, read_along)
     inner = long[0], (1, 1)
     tiling = walk.tile(machine, loops, inner, 100 * ceil_div(short[0], machine.lanes))

@@ -6,22 +6,16 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from recaffe.backends.cpu.kernels.contraction import (
-    Rows,
-    Run,
-    contraction_launch,
-    fills_registers,
-    split_run,
-)
+from recaffe.backends.cpu.kernels.contraction import contraction_launch, split_run
 from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch, ceil_div, interleaved
 from recaffe.backends.cpu.kernels.outer import Factor, outer_launches
+from recaffe.backends.cpu.kernels.rows import Rows, Run
 from recaffe.graph.ops import Shape, Window
 from recaffe.graph.views import View
 
 _LONGEST_RUN = 1024
 _NARROW_PIXEL = 128
-_MOST_SPARE = 1.7
 _INTERLEAVED_ELEMENTS = 32 << 10
 
 
@@ -59,21 +53,6 @@ def _channel_rows(x: View, starts: View, taps: Iterable[tuple[int, int]], panels
     return Rows(starts, _joined(runs, 4), 4, words * 4)
 
 
-def _evenly_spaced(rows: Rows) -> Rows:
-    """Windows at the padding's pixels too, if that makes all equally far apart, and few more."""
-    starts = rows.starts
-    if len(starts.shape) != 3:
-        return rows
-    (batch, height, width), (image_step, line_step, step) = starts.shape, starts.strides
-    if not (step and line_step) or line_step % step or (batch > 1 and image_step % line_step):
-        return rows
-    grid = image_step // line_step if batch > 1 else height, line_step // step
-    count = ((batch - 1) * grid[0] + height - 1) * grid[1] + width
-    if grid[0] < height or grid[1] < width or not starts.size < count <= starts.size * _MOST_SPARE:
-        return rows
-    return rows._replace(starts=starts._replace(shape=(count,), strides=(step,)), grid=grid)
-
-
 def forward_launch(
     machine: Machine, window: Window, planar: bool, x: View, panels: View, epilogue: Epilogue
 ) -> Launch:
@@ -91,8 +70,6 @@ def forward_launch(
         rows = Rows(starts, runs, 4, channels * plane)
     else:
         rows = _channel_rows(x, starts, enumerate(offsets), panels)
-        if fills_registers(machine, rows, panels):
-            rows = _evenly_spaced(rows)
     return contraction_launch(machine, rows, panels, epilogue.by_pixel(), _name("direct", x))
 
 

@@ -1,15 +1,17 @@
 """The loops over a block of tiles, for a multiplier whose registers are matrices.
 
-Such a register is loaded from evenly spaced rows. Where A's are not, or its runs do not fill whole
-registers, each tile is first gathered: its runs are laid end to end, with zeros to make them up.
+Where `rows` finds no good way to load A in place, each tile is first gathered: its runs are laid
+end to end, with zeros to make them up.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from recaffe.backends.cpu.instruction_sets.amx import SIDE, MatrixMultiplier
 from recaffe.backends.cpu.instruction_sets.base import Tile
 from recaffe.backends.cpu.kernels.launch import CACHE_LINE, Call, apart, ceil_div
-from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES
+from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES, Block
 from recaffe.codegen.builder import Builder, Value
 from recaffe.codegen.jit import Kernel
 
@@ -20,77 +22,118 @@ _PANELS_A_BATCH = 4
 _C_STEP = _PANELS_A_BATCH * _LINE_BYTES
 _BATCH_BYTES = 2 * SIDE * _C_STEP
 _BYTES_AHEAD = 4096
+_PANELS_A_SWEEP, _MOST_SWEPT_ROWS = 2, 1024
 # The registers: four of sums, then two of A and two of B.
 _A, _B = 4, 6
+
+# Weights of more bytes than this would only push A out of the first-level cache.
+_MOST_KEPT_BYTES = 24 << 10
+
+
+class InPlace(NamedTuple):
+    """A register's rows are `pitch` bytes apart in A, and have so many `words`."""
+
+    pitch: int
+    words: int
+
+
+class _Fetch(NamedTuple):
+    """What each step of a tile prefetches, at a distance from its own weights."""
+
+    # Whether the tile is the first to read those, and so must fetch them itself.
+    is_first: Value
+    start: Value
+    end: Value
 
 
 def matrix_multiply_call(
     tile: Tile,
+    block: Block,
     *,
     columns: int,
     a_step: int,
     panel_bytes: int,
-    most_runs: int,
-    most_words: int,
-    kept: tuple[int, int] | None,
-    in_place: int,
+    in_place: InPlace | None,
     epilogue: Call,
 ) -> tuple[Call, int]:
     """A kernel with the parameters of `multiply_kernel`, and the bytes that it needs at C.
 
-    A call has at most so many runs, and words in all. If sums are carried from call to call, `kept`
-    has the most rows and panels of a block. A register's row is 16 adjacent words of A, and the
-    next 16 are 16 times `a_step` further on. `in_place` is the distance between rows that need no
-    gathering, or else 0.
+    A register's row is 16 adjacent words of A, and the next 16 are 16 times `a_step` further on.
     """
-    rows, panels = kept or (1, 1)
+    rows, panels = (block.rows, block.panels) if block.is_carried else (1, 1)
     tile_bytes = ceil_div(panels, _PANELS_A_BATCH) * _BATCH_BYTES
     c_bytes = ceil_div(rows, tile.rows) * tile_bytes
-    most_steps = most_words // SIDE + most_runs
-    pitch = apart((most_steps + 1) * _ROW_BYTES)
-    tables_bytes = apart(16 * most_steps + 8 * most_runs + 8)
+    most_steps = block.words // (in_place.words if in_place else SIDE) + block.runs
+    pitch, words = in_place or (apart((most_steps + 1) * _ROW_BYTES), SIDE)
+    tables_bytes = apart(16 * most_steps + 8 * block.runs + 8)
+    keeps_b = ceil_div(columns, tile.width) * panel_bytes <= _MOST_KEPT_BYTES
+    # A few tiles of rows take a few panels at a time, while the next come from memory.
+    sweeps = bool(in_place) and not keeps_b and tile.rows < block.rows <= _MOST_SWEPT_ROWS
+    sweep = min(_PANELS_A_SWEEP, block.panels) if sweeps else block.panels
     arguments = {
         "columns": columns,
         "a_step": a_step * SIDE,
         "panel_bytes": panel_bytes,
-        "c_tile_step": tile_bytes if kept else 0,
-        "c_batch_step": _BATCH_BYTES if kept else 0,
+        "c_tile_step": tile_bytes * block.is_carried,
+        "c_batch_step": _BATCH_BYTES * block.is_carried,
         "places_start": c_bytes,
         "gathered_start": c_bytes + tables_bytes,
-        "pitch": in_place or pitch,
+        "pitch": pitch,
+        "words": words,
+        "sweep": sweep,
+        "fetched_bytes": words * _LINE_BYTES * sweeps,
+        "beyond": sweep * block.is_followed,
         "epilogue": epilogue,
     }
-    call = Call(Kernel(matrix_multiply_kernel, (tile.multiplier, bool(in_place))), arguments)
-    return call, c_bytes + tables_bytes + (0 if in_place else tile.rows * pitch)
+    kernel = Kernel(matrix_multiply_kernel, (tile.multiplier, bool(in_place), keeps_b))
+    return Call(kernel, arguments), c_bytes + tables_bytes + (0 if in_place else tile.rows * pitch)
 
 
-def matrix_multiply_kernel(k: Builder, multiplier: MatrixMultiplier, in_place: bool) -> None:
+def matrix_multiply_kernel(
+    k: Builder, multiplier: MatrixMultiplier, in_place: bool, keeps_b: bool
+) -> None:
     table, count, a, b, c, first_panel, last_panel, *rest = k.parameters(14)
     runs, runs_end, accumulate, first_row, first_column, task, _ = rest
     places = c + k.argument("places_start")
     lines = places + (runs_end - runs) // RUN_BYTES * 8 + 8
-    lines_end = _place_runs(k, runs, runs_end, places, lines, in_place)
+    words, sweep, panel_bytes = map(k.argument, ("words", "sweep", "panel_bytes"))
+    if in_place:
+        steps = lines, _cut_runs(k, runs, runs_end, lines)
+    else:
+        steps = lines, _place_runs(k, runs, runs_end, places, lines)
+    tiles = (count + 2 * SIDE - 1) // (2 * SIDE)
+    share = (k.argument("fetched_bytes") // CACHE_LINE + tiles - 1) // tiles * CACHE_LINE
 
-    with k.loop(0, count, 2 * SIDE) as row:
+    def multiply(left: list[Value], row: Value, rows: Value, panel: Value, sums: Value) -> None:
+        ahead, start = sweep * panel_bytes, row // (2 * SIDE) * share
+        is_wanted = panel + sweep < last_panel + k.argument("beyond")
+        end = k.select(is_wanted, k.min(start + share, k.argument("fetched_bytes")), 0)
+        fetch = _Fetch(row.equals(0) & (panel < first_panel + sweep), ahead + start, ahead + end)
+        operands = left, b + (panel - first_panel) * panel_bytes, sums
+        for is_tall in k.either(rows > SIDE):
+            for is_wide in k.either(k.argument("columns") > (panel * 2 + 1) * SIDE):
+                shape = 1 + is_tall, 1 + is_wide
+                _tile(k, multiplier, shape, operands, steps, accumulate, fetch, keeps_b)
+
+    with k.loop(first_panel, last_panel, sweep) as swept, k.loop(0, count, 2 * SIDE) as row:
         rows = k.min(count - row, 2 * SIDE)
         with k.when(row.equals(0) | (rows < 2 * SIDE)):
             upper, lower = k.min(rows, SIDE), k.max(rows - SIDE, 1)
-            multiplier.begin(k, {0: upper, 1: upper, _A: upper, 2: lower, 3: lower, _A + 1: lower})
-        left = a + k.word(table, row) if in_place else c + k.argument("gathered_start")
-        if not in_place:
-            _gather(k, table + row * 8, rows, a, runs, runs_end, places, left)
+            heights = {0: upper, 1: upper, _A: upper, 2: lower, 3: lower, _A + 1: lower}
+            multiplier.begin(k, heights | {_B: words, _B + 1: words}, {_A: words, _A + 1: words})
+        if in_place:
+            left = [a + k.word(table, row + half) for half in (0, SIDE)]
+        else:
+            left = [c + k.argument("gathered_start") + k.argument("pitch") * n for n in (0, SIDE)]
+            _gather(k, table + row * 8, rows, a, runs, runs_end, places, left[0])
         tile = c + row // (2 * SIDE) * k.argument("c_tile_step")
-        with k.loop(first_panel, last_panel, _PANELS_A_BATCH) as first:
-            batch = tile + (first - first_panel) // _PANELS_A_BATCH * k.argument("c_batch_step")
-            last = k.min(first + _PANELS_A_BATCH, last_panel)
+        stop = k.min(swept + sweep, last_panel)
+        with k.loop(swept, stop, _PANELS_A_BATCH) as first:
+            number, last = first - first_panel, k.min(first + _PANELS_A_BATCH, stop)
+            batch = tile + number // _PANELS_A_BATCH * k.argument("c_batch_step")
+            batch = batch + number % _PANELS_A_BATCH * _LINE_BYTES
             with k.loop(first, last) as panel:
-                weights = b + (panel - first_panel) * k.argument("panel_bytes")
-                operands = left, weights, batch + (panel - first) * _LINE_BYTES
-                for is_tall in k.either(rows > SIDE):
-                    for is_wide in k.either(k.argument("columns") > (panel * 2 + 1) * SIDE):
-                        shape = 1 + is_tall, 1 + is_wide
-                        steps = lines, lines_end
-                        _tile(k, multiplier, shape, operands, steps, accumulate, row.equals(0))
+                multiply(left, row, rows, panel, batch + (panel - first) * _LINE_BYTES)
             with k.when(first_row.differs(NO_EPILOGUE)):
                 column = first * (2 * SIDE)
                 columns = k.min(k.argument("columns"), last * (2 * SIDE)) - column
@@ -99,9 +142,20 @@ def matrix_multiply_kernel(k: Builder, multiplier: MatrixMultiplier, in_place: b
     multiplier.end(k)
 
 
-def _place_runs(
-    k: Builder, runs: Value, runs_end: Value, places: Value, lines: Value, in_place: bool
-) -> Value:
+def _cut_runs(k: Builder, runs: Value, runs_end: Value, lines: Value) -> Value:
+    """List each step's offsets in A, as it lies, and in B. Returns the end of the list."""
+    entry = k.variable(lines)
+    with (
+        k.loop(runs, runs_end, RUN_BYTES) as run,
+        k.loop(0, k.word(run, 2), k.argument("words")) as word,
+    ):
+        k.set_word(entry.get(), 0, k.word(run, 0) + word * 4)
+        k.set_word(entry.get(), 1, k.word(run, 1) + word * _LINE_BYTES)
+        entry.add(16)
+    return entry.get()
+
+
+def _place_runs(k: Builder, runs: Value, runs_end: Value, places: Value, lines: Value) -> Value:
     """List where each run goes in a gathered row, and each step's offsets in A and B.
 
     Returns the end of the second list. A run whose lines follow the last one's follows it in the
@@ -116,7 +170,7 @@ def _place_runs(
         place.set(start + words * 4)
         next_line.set(line + words * _LINE_BYTES)
         with k.loop(covered, place.get(), _ROW_BYTES) as step:
-            k.set_word(entry.get(), 0, k.word(run, 0) + step - start if in_place else step)
+            k.set_word(entry.get(), 0, step)
             k.set_word(entry.get(), 1, line + (step - start) * (_LINE_BYTES // 4))
             entry.add(16)
     k.set_word(lines, -1, -1)
@@ -162,15 +216,13 @@ def _tile(
     k: Builder,
     multiplier: MatrixMultiplier,
     shape: tuple[int, int],
-    operands: tuple[Value, Value, Value],
+    operands: tuple[list[Value], Value, Value],
     steps: tuple[Value, Value],
     accumulate: Value,
-    is_first: Value,
+    fetch: _Fetch,
+    keeps_b: bool,
 ) -> None:
-    """Multiply one tile in the matrix registers.
-
-    `shape` counts registers. The first tile to read a panel also fetches it from memory.
-    """
+    """Multiply one tile in the matrix registers, which `shape` counts."""
     (high, wide), (a, b, c), pitch = shape, operands, k.argument("pitch")
     sums = {
         i * 2 + j: c + (i * SIDE * _C_STEP + j * _ROW_BYTES)
@@ -184,15 +236,18 @@ def _tile(
             else:
                 multiplier.zero(k, register)
     with k.loop(*steps, 16) as entry:
-        row, line = a + k.word(entry, 0), b + k.word(entry, 1)
+        offset, line = k.word(entry, 0), b + k.word(entry, 1)
         for i in range(high):
-            multiplier.load(k, _A + i, row + pitch * (i * SIDE), pitch)
+            multiplier.load(k, _A + i, a[i] + offset, pitch)
             for j in range(wide):
                 if i == 0:
-                    multiplier.load(k, _B + j, line + j * _ROW_BYTES, _LINE_BYTES)
+                    multiplier.load(k, _B + j, line + j * _ROW_BYTES, _LINE_BYTES, keeps_b)
                 multiplier.multiply(k, i * 2 + j, _A + i, _B + j)
-        with k.when(is_first):
-            for offset in range(0, SIDE * _LINE_BYTES, CACHE_LINE):
-                k.prefetch(line, _BYTES_AHEAD + offset, nearest=False)
+        with k.when(fetch.is_first):
+            for distance in range(0, SIDE * _LINE_BYTES, CACHE_LINE):
+                k.prefetch(line, _BYTES_AHEAD + distance, nearest=False)
+        if not keeps_b:
+            with k.loop(fetch.start, fetch.end, CACHE_LINE) as ahead:
+                k.prefetch(line, ahead, nearest=False)
     for register, place in sums.items():
         multiplier.store(k, register, place, _C_STEP)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from recaffe.backends.cpu.instruction_sets.amx import MatrixMultiplier
 from recaffe.backends.cpu.instruction_sets.base import Tile
 from recaffe.backends.cpu.kernels import walk
-from recaffe.backends.cpu.kernels.block import Block, block_call
+from recaffe.backends.cpu.kernels.block import block_call
 from recaffe.backends.cpu.kernels.contraction import share
 from recaffe.backends.cpu.kernels.elementwise import map_launch
 from recaffe.backends.cpu.kernels.epilogue import Epilogue
@@ -28,8 +28,9 @@ from recaffe.backends.cpu.kernels.launch import (
     round_up,
 )
 from recaffe.backends.cpu.kernels.packing import per_word
+from recaffe.backends.cpu.kernels.partition import OuterPartition, Product, outer_partition
 from recaffe.backends.cpu.kernels.reduction import sum_launches
-from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES
+from recaffe.backends.cpu.kernels.tile import NO_EPILOGUE, RUN_BYTES, Block
 from recaffe.codegen.access import Access, read, transpose
 from recaffe.codegen.builder import Builder, Value
 from recaffe.codegen.jit import Kernel
@@ -84,16 +85,9 @@ def outer_launches(
     block_panels = min(max(_BLOCK_ELEMENTS // max(block_rows, 48) // tile.width, 1), panels)
     row_blocks = min(ceil_div(rows, block_rows), len(strips))
     panel_blocks = ceil_div(panels, block_panels)
-    blocks = groups * row_blocks * panel_blocks
-    wanted = machine.tasks_for(groups * depth * rows * panels * tile.vectors // 2)
-    wanted = min(wanted, 4 * machine.threads)
-    # A part must be worth the writing and adding of its result.
-    parts = min(ceil_div(wanted, blocks), max(depth // 1024, 1))
-    if blocks * parts < wanted:
-        panel_blocks = min(panel_blocks * ceil_div(wanted, blocks * parts), panels)
-        blocks = groups * row_blocks * panel_blocks
-    if blocks * parts < wanted:
-        row_blocks = min(row_blocks * ceil_div(wanted, blocks * parts), len(strips))
+    least = OuterPartition(row_blocks, panel_blocks)
+    sizes = Product(groups, rows, columns, ceil_div(depth, per_word(dtype)), 1, 0, False)
+    row_blocks, panel_blocks, parts = outer_partition(machine, tile, sizes, least, len(strips))
     # Sums that run on and on lose digits.
     parts = max(parts, min(depth >> 17, 64))
 

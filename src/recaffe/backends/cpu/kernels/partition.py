@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from typing import NamedTuple
 
 from recaffe.backends.cpu.instruction_sets.amx import MatrixMultiplier
@@ -17,6 +19,8 @@ _MULTIPLY, _GATHER = 6, 8
 _VECTOR, _TASK = 6, 1500
 # Fetching a cache line from beyond the second level, and what a large chip adds to that.
 _LINE, _REMOTE_LINE = 10, 16
+# The launches that add up the parts of a sum.
+_ADDING = 20_000
 
 
 class Product(NamedTuple):
@@ -40,6 +44,14 @@ class Partition(NamedTuple):
     by_panels: bool = False
     # Whether a task takes each tile of rows through all its panels.
     rows_outer: bool = False
+
+
+class OuterPartition(NamedTuple):
+    """The blocks of a sum of outer products, and the parts into which its depth is cut."""
+
+    row_blocks: int
+    panel_blocks: int
+    parts: int = 1
 
 
 def reused_bytes(machine: Machine) -> int:
@@ -123,3 +135,53 @@ def _by_traffic(machine: Machine, tile: Tile, product: Product) -> Partition:
 
     counts = {ceil_div(panels, wide) for wide in range(1, min(panels, most_panels) + 1)}
     return min(choice(count, rounds) for count in counts for rounds in (1, 2, 4, 8))[1]
+
+
+@functools.lru_cache(1024)
+def outer_partition(
+    machine: Machine, tile: Tile, product: Product, least: OuterPartition, strips: int
+) -> OuterPartition:
+    """Divide a sum of outer products among tasks, more finely than `least`.
+
+    Its rows can be cut into `strips` at most.
+    """
+    groups, rows, columns, words, *_ = product
+    panels, depth = ceil_div(columns, tile.width), words * tile.multiplier.per_word
+    wanted = machine.tasks_for(groups * depth * rows * panels * tile.vectors // 2)
+    if machine.threads > 4 and wanted >= machine.threads:
+        return _outer_by_traffic(machine, tile, product, least, strips)
+    wanted, (row_blocks, panel_blocks, _) = min(wanted, 4 * machine.threads), least
+
+    def shortfall(parts: int) -> int:
+        return ceil_div(wanted, groups * row_blocks * panel_blocks * parts)
+
+    # A part must be worth the writing and adding of its result.
+    parts = min(shortfall(1), max(depth // 1024, 1))
+    panel_blocks = min(panel_blocks * shortfall(parts), panels)
+    return OuterPartition(min(row_blocks * shortfall(parts), strips), panel_blocks, parts)
+
+
+def _outer_by_traffic(
+    machine: Machine, tile: Tile, product: Product, least: OuterPartition, strips: int
+) -> OuterPartition:
+    """As `_by_traffic`. Each task fetches both its operands, so large square blocks cost least."""
+    groups, rows, columns, words, *_ = product
+    panels, line = ceil_div(columns, tile.width), _LINE + _REMOTE_LINE * machine.remoteness
+
+    def cycles(choice: OuterPartition) -> float:
+        high = ceil_div(strips, choice.row_blocks) * rows / strips
+        wide = ceil_div(panels, choice.panel_blocks) * columns / panels
+        a_word = high * wide / tile.lanes * tile.multiplier.cost / 2
+        a_word += (high + wide) * 4 / CACHE_LINE * line
+        result = high * wide * 4 / CACHE_LINE * line * (3 if choice.parts > 1 else 1)
+        own = ceil_div(groups * math.prod(choice), machine.threads)
+        task = words / choice.parts * a_word + result + _TASK
+        return task * (own + 0.2) + _ADDING * (choice.parts > 1)
+
+    factors = 1, 2, 4, 8, 16
+    choices = {
+        OuterPartition(min(least.row_blocks * a, strips), min(least.panel_blocks * b, panels), c)
+        for a, b, c in itertools.product(factors, factors, (*factors, 32, 64))
+        if c == 1 or words // c >= 128
+    }
+    return min(sorted(choices), key=cycles)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from recaffe.backends.cpu.kernels import gemv
-from recaffe.backends.cpu.kernels.contraction import Rows, contraction_launch, split_run
+from recaffe.backends.cpu.kernels.contraction import contraction_launch, split_run
 from recaffe.backends.cpu.kernels.copy import copy_launch
 from recaffe.backends.cpu.kernels.epilogue import Epilogue
 from recaffe.backends.cpu.kernels.launch import Launch, Machine, NewScratch
 from recaffe.backends.cpu.kernels.outer import Factor, outer_launches
 from recaffe.backends.cpu.kernels.packing import packing_launches, panels_shape
+from recaffe.backends.cpu.kernels.rows import Rows
 from recaffe.graph.views import View
 
 _SWAP = (1, 0)

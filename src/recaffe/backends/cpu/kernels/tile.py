@@ -7,22 +7,37 @@ place, with no im2col. B is in panels of a few vectors, with one line for each w
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 from recaffe.backends.cpu.instruction_sets.base import Multiplier, Tile
 from recaffe.backends.cpu.kernels.launch import CACHE_LINE, Call, ceil_div
 from recaffe.codegen.builder import Builder, Value, Variable
 from recaffe.codegen.jit import Kernel
+from recaffe.graph.ops import Shape
 
 # A run is three words: its offset in A, its offset in a panel of B, and its number of steps.
 RUN_BYTES = 24
 # In place of a first row: leave the results in C.
 NO_EPILOGUE = -1
+_MOST_UNROLLED = 8
+
+
+class Block(NamedTuple):
+    """The most that one call multiplies."""
+
+    rows: int
+    panels: int
+    runs: int
+    words: int
+    # Whether the depth takes several calls, which carry the sums from one to the next.
+    is_carried: bool
+    # Whether the same thread will go on to the panels after these.
+    is_followed: bool = False
 
 
 def tile_kernel(
-    k: Builder, multiplier: Multiplier, rows: int, vectors: int, line_bytes: int, words_a_step: int
+    k: Builder, multiplier: Multiplier, rows: int, vectors: int, line_bytes: int, unrollings: Shape
 ) -> None:
     """Multiply one tile in registers, and store it or add it to C.
 
@@ -36,17 +51,22 @@ def tile_kernel(
     with k.loop(runs, runs_end, RUN_BYTES) as run:
         offset, first = Variable(a + k.word(run, 0)), b + k.word(run, 1)
         wanted, steps = Variable(ahead + k.word(run, ahead_word)), k.word(run, 2)
-        for words in sorted({words_a_step, 1}, reverse=True):
+        for words in unrollings:
             last = first + (steps - steps % words) * line_bytes
             with k.loop(first, last, words * line_bytes) as line:
-                lines = [
-                    [k.load(line_type, line, n * line_bytes + v * size) for v in range(vectors)]
-                    for n in range(words)
-                ]
-                multiplier.step(k, totals, [start + offset.get() for start in starts], lines)
-                for _ in range(words):
-                    k.prefetch(wanted.get(), nearest=False)
-                    wanted.add(ahead_step)
+                addresses = [start + offset.get() for start in starts]
+                if vectors == 1 and words == _MOST_UNROLLED:
+                    # Intel splits a multiply-add in two if its address has an index.
+                    addresses = [*map(k.opaque, addresses)]
+                for word in range(0, words, multiplier.words_a_step):
+                    lines = [
+                        [k.load(line_type, line, n * line_bytes + v * size) for v in range(vectors)]
+                        for n in range(word, min(word + multiplier.words_a_step, words))
+                    ]
+                    multiplier.step(k, totals, [at + word * 4 for at in addresses], lines)
+                    for _ in lines:
+                        k.prefetch(wanted.get(), nearest=False)
+                        wanted.add(ahead_step)
                 offset.set(k.opaque(offset.get() + k.argument("a_step") * words))
             first, steps = last, steps % words
 
@@ -71,6 +91,7 @@ def multiply_call(
     rows_outer: bool = False,
     a_ahead_step: int = 0,
     batch: int = 0,
+    run_lengths: Collection[int] = (),
 ) -> Call:
     """A kernel for blocks with so many rows; others are rounded up to whole tiles.
 
@@ -82,7 +103,7 @@ def multiply_call(
     last_vectors = ceil_div(columns - (panels - 1) * tile.width, tile.lanes)
     heights = {count % tile.rows or tile.rows for count in row_counts} | {tile.rows}
     steps = {"a_step": a_step, "c_step": c_steps[0]}
-    loop = tile.line_bytes, tile.multiplier.words_a_step if a_step == 4 else 1
+    loop = tile.line_bytes, _unrollings(tile, run_lengths) if a_step == 4 else (1,)
     calls = {
         (rows, vectors): Call(Kernel(tile_kernel, (tile.multiplier, rows, vectors, *loop)), steps)
         for rows in heights
@@ -105,6 +126,21 @@ def multiply_call(
         "a_ahead_step": min(a_ahead_step, CACHE_LINE),
     }
     return Call(Kernel(multiply_kernel, (rows_outer,)), arguments)
+
+
+def _unrollings(tile: Tile, run_lengths: Collection[int]) -> Shape:
+    """The words that a turn takes, in the loop over a run and in any loop over what is left."""
+    # In a short run or a small tile, the loop's own instructions would hold up the products.
+    if len(run_lengths) == 1 and 1 < min(run_lengths) < _MOST_UNROLLED:
+        return (*run_lengths,)
+    multiplier = tile.multiplier
+    words = (
+        4 if multiplier.registers == 16 and multiplier.per_word == 1 else multiplier.words_a_step
+    )
+    if tile.vectors == 1 and multiplier.registers == 32:
+        words = _MOST_UNROLLED
+    is_whole = run_lengths and not any(length % words for length in run_lengths)
+    return (words,) if is_whole or words == 1 else (words, 1)
 
 
 def multiply_kernel(k: Builder, rows_outer: bool) -> None:
