@@ -214,6 +214,16 @@ def test_convolution_and_its_gradients(tuned_device, settings):
     case.check(tuned_device, fn.where(x > 0, dx, 0), [(w, w - 0.01 * dw)])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_slices_that_lack_only_alignment(tuned_device, dtype):
+    case = Case()
+    x = case.input((2, 16, 3, 5), case.random.integers(-9, 9, (2, 16, 3, 5)), last=True)
+    stored = (x * 2).astype(dtype)
+    padded = fn.pad(stored, (0, 8, 0, 0), (2, 32, 3, 5))
+    shifts = [padded.slice(1, n, n + 16) * n for n in (1, 6, 8, 11, 15, 16)]
+    case.check(tuned_device, sum(shifts[1:], shifts[0]), tolerance=0)
+
+
 @pytest.mark.parametrize("settings", CONVOLUTIONS, ids=str)
 def test_convolution_with_folded_weights_and_an_epilogue(tuned_device, settings):
     case, _, _, y = convolution_case(*settings, stable=True)
@@ -221,7 +231,7 @@ def test_convolution_with_folded_weights_and_an_epilogue(tuned_device, settings)
     mean, scale, shift = (case.input(per_channel, stable=True) for _ in range(3))
     residual = case.input(y.shape, last=True) * 3
     # Through a sum, the residual is stored, and so can be overwritten in place.
-    total = residual.sum()
+    total = (residual * residual).sum()
     y = fn.relu((y - mean) * scale + shift + residual)
     case.check(tuned_device, [fn.concatenate([residual.slice(1, 0, 1), y], 1), total])
 

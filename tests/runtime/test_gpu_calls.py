@@ -5,6 +5,8 @@ import pytest
 
 import recaffe
 from recaffe import DivergenceError, UsageError
+from recaffe.backends.cuda import device
+from recaffe.backends.gpu import staging
 from recaffe.runtime import parts
 from recaffe.runtime.context import ExecutionContext
 from tests.backends.cuda.conftest import (  # noqa: F401 (fixtures)
@@ -112,13 +114,13 @@ def test_bytes_in_caffes_order_are_numbers(models):
 def starts(monkeypatch):
     """The size of each batch that is started. Any batch is large enough to be divided."""
     monkeypatch.setattr(parts, "LEAST_BYTES", 1)
-    sizes, start = [], ExecutionContext.start
+    sizes, start = [], ExecutionContext._start
 
     def noting(self, inputs, names):
         sizes.extend(len(inputs["data"]) for _ in range("data" in inputs))
         return start(self, inputs, names)
 
-    monkeypatch.setattr(ExecutionContext, "start", noting)
+    monkeypatch.setattr(ExecutionContext, "_start", noting)
     return sizes
 
 
@@ -136,6 +138,34 @@ def test_a_batch_is_divided_only_if_its_samples_are_independent(models, starts, 
     model, exact = models([*NET, last])
     assert_close(model(p.noise(SHAPE)), exact(p.noise(SHAPE)))
     assert starts == sizes
+
+
+@pytest.mark.parametrize(
+    ("precision", "first", "is_halved"),
+    [("fp16", [], True), ("fp16", [p.in_place("TanH", "t", "data")], False), ("bf16", [], False)],
+)
+def test_floats_cross_the_bus_as_halves_only_if_no_bit_changes(
+    models,
+    cuda,  # noqa: F811
+    monkeypatch,
+    precision,
+    first,
+    is_halved,
+):
+    model, _ = models([*first, NET[0], p.pool("p", "conv", "global_pooling: true")], precision)
+    # More than one chunk, for a real bus.
+    array = p.noise((16, 3, 320, 320) if cuda.runtime.model != "Emulator" else (2, 3, 112, 112))
+    wanted, answers, can_halve = model(array), [], staging.can_halve
+    monkeypatch.setattr(device, "_LEAST_HALVED_BYTES", 0)
+    monkeypatch.setattr(staging, "_BYTES_BEFORE_HELP", 0)
+    monkeypatch.setattr(staging, "can_halve", lambda x: answers.append(x) or can_halve(x))
+    assert not np.array_equal(model(array * 2), wanted)
+    assert np.array_equal(model(array), wanted)
+    assert bool(answers) == is_halved
+    if is_halved:
+        array[1, 1, 1, 1] = 1e6
+        with pytest.raises(DivergenceError, match="layer 'conv' overflows"):
+            model(array)
 
 
 def test_an_overflow_in_an_early_part_is_named(models, starts):

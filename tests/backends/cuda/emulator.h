@@ -55,16 +55,21 @@ template <int unfinished> static void await_copies() {
     }
     __syncthreads();
 }
-template <class Sums> static void await_products(Sums&) {}
+template <int unfinished, class Sums> static void await_products(Sums&) {}
+static void prefetch(const void*) {}
+static float exchange(float x, unsigned bits) {
+    static float offered[1024];
+    offered[threadIdx.x] = x;
+    __syncthreads();
+    x = offered[threadIdx.x ^ bits];
+    __syncthreads();
+    return x;
+}
 
 struct Brain {
     unsigned short bits;
     operator float() const { return __uint_as_float(bits << 16); }
 };
-static unsigned bfloat16_pair(float first, float second) {
-    auto rounded = [](float x) { return x != x ? 0x7FFF : __float_as_uint(x) + 0x8000 >> 16; };
-    return rounded(first) | rounded(second) << 16;
-}
 template <class T> static T element(const unsigned char* tile, unsigned line, unsigned term) {
     unsigned byte = term * sizeof(T);
     return *(const T*)(tile + line * 128 + (byte ^ line % 8 * 16));

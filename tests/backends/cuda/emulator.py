@@ -59,7 +59,9 @@ class Emulator:
         memory.bytes[:] = 0xFF
         return memory
 
-    def upload(self, target, source):
+    def upload(self, target, source, halves=False):
+        with np.errstate(over="ignore"):
+            source = source.view("f4").astype("f2").view("u1") if halves else source
         self.copy(target, source.ctypes.data, source.size)
 
     def start_download(self, target, source):

@@ -125,6 +125,32 @@ def test_implicit_convolutions_and_their_epilogues(force, monkeypatch, precision
 
 
 @pytest.mark.parametrize(
+    ("cuda", "number", "shape", "outputs", "kernel"),
+    [
+        # The emulator's few groups take many tiles each. Some then keep their weights.
+        *[("emulated", n, (2, 64, 13, 14), 200, 1) for n in (2, 6, 8)],
+        *on_a_gpu(*[(n, (14, 64, 56, 57), 328, kernel) for n in range(10) for kernel in (1, 2)]),
+    ],
+    indirect=["cuda"],
+    ids=str,
+)
+def test_every_tile_of_halves(force, monkeypatch, number, shape, outputs, kernel):
+    force(number)
+    used = prefer(monkeypatch, lambda method: method.name == "implicit")
+    case, _, _, y = convolution_case(shape, outputs, 1, kernel)
+    y = fn.relu(y + case.input((outputs, 1, 1)) + case.input(y.shape, last=True))
+    case.check("cuda:0", y, tolerance=TOLERANCES["fp16"], options=Options("fp16"))
+    assert used
+
+
+def test_tiles_fit_the_shared_memory_of_their_cards():
+    sizes = tiling.Sizes(1, 1 << 16, 256, 512, 1)
+    for is_hopper, most in ((False, 99 << 10), (True, 227 << 10)):
+        for each in tiling.tilings(sizes, 100, is_hopper):
+            assert each.stages * (each.rows + each.columns) * tiling.BLOCK_BYTES <= most
+
+
+@pytest.mark.parametrize(
     ("cuda", "capability", "dtype", "shape"),
     [
         ("emulated", 90, "uint8", (1, 32, 5, 6)),

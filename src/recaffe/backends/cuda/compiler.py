@@ -32,17 +32,19 @@ from recaffe.backends.gpu.alignment import Realigned
 from recaffe.backends.gpu.kernel import Target
 from recaffe.backends.gpu.maps import map_launch
 from recaffe.backends.gpu.overflow import Overflow
+from recaffe.backends.gpu.reductions import total_launches
 from recaffe.backends.gpu.walk import unfuse
 from recaffe.backends.pipeline import Executable, PipelineCompiler
 from recaffe.errors import DeviceError
 from recaffe.graph import ops
 from recaffe.graph.cost import flops
+from recaffe.graph.passes.fold import merge_affine
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.passes.precision import narrow
 from recaffe.graph.passes.quantize import quantize
 from recaffe.graph.scalar import COPY
 from recaffe.graph.tensor import Function, Node
-from recaffe.graph.views import Order, View, channels_last, plain_order
+from recaffe.graph.views import Order, View, channels_last, dense_strides, plain_order
 
 # The part of the device's memory that a net may spend on letting its steps overlap.
 _SPARE_SHARE, _MOST_SPARE_BYTES = 32, 512 << 20
@@ -103,7 +105,8 @@ class CudaCompiler(PipelineCompiler[Work]):
         if self.options.precision == "int8":
             function = quantize(function, self.options.ranges(function), int8.suits)
         narrowed = function if self.dtype == "float32" else narrow(function, self.dtype)
-        return Selection(self, narrowed).run()
+        selected = Selection(self, narrowed).run()
+        return merge_affine(selected) if self.options.precision == "int8" else selected
 
     def takes_epilogue(self, node: Node) -> bool:
         op = node.op
@@ -111,6 +114,16 @@ class CudaCompiler(PipelineCompiler[Work]):
             return False
         is_ours = isinstance(op, Heavy | _WITH_EPILOGUE)
         return is_ours or render.takes_epilogue(node)
+
+    def takes_sums(self, node: Node) -> bool:
+        op = node.op
+        if isinstance(op, own_ops.Depthwise):
+            return not isinstance(op.core, ops.ConvolutionWeightGradient)
+        if not isinstance(op, own_ops.Implicit | own_ops.Pointwise) or node.inputs[1].shape[0] > 1:
+            return False
+        _, terms, columns = node.inputs[1].shape
+        sizes = tiling.Sizes(1, node.outputs[0].size // columns, columns, terms, 4)
+        return isinstance(op, own_ops.Implicit) or self._prefers_splitting(sizes, False)
 
     def input_order(self, node: Node, position: int) -> Order | None:
         op, rank = _core(node), node.inputs[position].ndim
@@ -189,9 +202,22 @@ class CudaCompiler(PipelineCompiler[Work]):
                 return [from_tiles_launch(target, op, inputs[0], epilogue)]
             case own_ops.Depthwise():
                 return [*depthwise.launches(target, step, op.core, inputs, epilogue)]
+        if epilogue.sums and not (isinstance(op, own_ops.Implicit) or self._splits(step)):
+            return self._with_sums_apart(step, target)
         if isinstance(op, Heavy | own_ops.Implicit):
             return self.trials.fastest(self.tuner, step, self._ways(step, target))
         return [*render.lower(step, target)]
+
+    def _with_sums_apart(self, step: Step, target: Target) -> list[Launch]:
+        """For a library's kernel, which cannot take sums: store their terms, and then add those."""
+        assert isinstance(step.op, ops.Fused)
+        stored, sums = step.outputs[: -step.op.sums], step.outputs[-step.op.sums :]
+        shape, order = stored[0].shape, stored[0].order
+        terms = [
+            step.new_scratch(shape)._replace(strides=dense_strides(shape, order)) for _ in sums
+        ]
+        storing = replace(step, op=replace(step.op, sums=0), outputs=stored + terms)
+        return [*self._launches(storing, target), *total_launches(target, step, terms, sums)]
 
     def _ways(self, step: Step, target: Target) -> list[Way]:
         """The ways to compute a product or convolution, the likeliest to be fastest first."""
@@ -203,23 +229,31 @@ class CudaCompiler(PipelineCompiler[Work]):
         is_implicit = isinstance(unfuse(step)[0], own_ops.Implicit)
         if not (is_implicit or self._splits(step)):
             return self.libraries.ways(step)
-        ranked = tiling.tilings(as_product(step).sizes, target.units)
+        problem = as_product(step)
+        ranked = tiling.tilings(problem.sizes, target.units, self.engines.own_tensor_cores)
         own: list[Way] = [functools.partial(way, chosen) for chosen in ranked]
-        return own if is_implicit else [*own, self.libraries.first_way]
+        return own if is_implicit or problem.epilogue.sums else [*own, self.libraries.first_way]
 
     def _splits(self, step: Step) -> bool:
         """Whether a product of float32 matrices is ours rather than cuBLAS's."""
         op, _, epilogue = unfuse(step)
         if isinstance(op, own_ops.LibraryConvolution) or self.dtype != "float32":
             return False
-        problem = as_product(step)
-        if self.engines.library_tensor_cores and op != own_ops.Products(is_exact=True):
-            # TF32 is faster, unless the sums are short and their epilogue would be a second pass.
-            is_short = problem.sizes.terms <= _MOST_TERMS_BESIDE_TF32
-            if not is_short or as_library_epilogue(epilogue) is not None:
-                return False
-        is_possible = self.engines.own_tensor_cores and problem.is_supported
-        return is_possible and tiling.is_worth_splitting(problem.sizes)
+        problem, is_exact = as_product(step), op == own_ops.Products(is_exact=True)
+        is_one_call = not epilogue.sums and as_library_epilogue(epilogue) is not None
+        return problem.is_supported and self._prefers_splitting(
+            problem.sizes, is_one_call, is_exact
+        )
+
+    def _prefers_splitting(
+        self, sizes: tiling.Sizes, is_one_call: bool, is_exact: bool = False
+    ) -> bool:
+        # TF32 is faster, unless the sums are short and their epilogue would be a second pass.
+        may_round = self.engines.library_tensor_cores and not is_exact
+        if may_round and (is_one_call or sizes.terms > _MOST_TERMS_BESIDE_TF32):
+            return False
+        is_possible = self.engines.own_tensor_cores and self.dtype == "float32"
+        return is_possible and tiling.is_worth_splitting(sizes)
 
 
 def _core(node: Node) -> ops.Op:

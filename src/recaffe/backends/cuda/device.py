@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +13,11 @@ from recaffe.backends.base import Backend, Memory
 from recaffe.backends.cuda.memory import Allocation
 from recaffe.backends.cuda.overflow import RecentRuns
 from recaffe.backends.cuda.trials import StepTrials
+from recaffe.backends.gpu import staging
 from recaffe.backends.gpu.dialect import CUDA
-from recaffe.backends.gpu.kernel import Target
+from recaffe.backends.gpu.kernel import Launch, Target
 from recaffe.backends.gpu.maps import map_launch
+from recaffe.graph.passes.layout import Buffer
 from recaffe.graph.scalar import COPY
 from recaffe.graph.tensor import ITEM_SIZES
 from recaffe.graph.views import View
@@ -32,6 +35,8 @@ PRECISIONS = {
 }
 # kDLCUDA in dlpack.h.
 _DLPACK_CUDA = 2
+# The bus takes no longer over half of this than a further launch takes.
+_LEAST_HALVED_BYTES = 4 << 20
 
 
 class CudaDevice(Backend):
@@ -48,6 +53,7 @@ class CudaDevice(Backend):
         self.target = Target(CUDA, runtime.units)
         self.trials = StepTrials(self, runtime)
         self.recent_runs = RecentRuns(self._clone)
+        self._widening_launch = functools.lru_cache(16)(self._new_widening_launch)
 
     def properties(self) -> dict[str, object]:
         runtime = self.runtime
@@ -84,6 +90,24 @@ class CudaDevice(Backend):
         with self.runtime.current():
             self.recent_runs.preserve(target.memory)
             self.runtime.upload(_address(target), array.reshape(-1).view(np.uint8))
+
+    def upload_for_fp16(self, target: View, source: NDArray[Any]) -> None:
+        if source.nbytes < _LEAST_HALVED_BYTES or not staging.can_halve(source):
+            self.upload(target, source)
+            return
+        with self.runtime.current():
+            halves, floats = self.empty(target.shape, "float16"), np.ascontiguousarray(source)
+            self.runtime.upload(_address(halves), floats.reshape(-1).view(np.uint8), halves=True)
+            self.recent_runs.preserve(target.memory)
+            # The plan stays that for float32, which smaller arrays and earlier calls need.
+            places = {view.dtype: _address(view) for view in (halves, target)}
+            self.runtime.start([self._widening_launch(target.size)], lambda v: places[v.dtype])
+
+    def _new_widening_launch(self, count: int) -> Launch:
+        floats = View(Buffer(4 * count), 0, (count,), (1,))
+        launch = map_launch(self.target, COPY, [floats._replace(dtype="float16")], [floats])
+        self.runtime.load([launch])
+        return launch
 
     def download(self, source: View, target: NDArray[Any]) -> None:
         if target.dtype.name in ITEM_SIZES:

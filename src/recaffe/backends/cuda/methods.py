@@ -113,7 +113,8 @@ def _usual_methods(problem: ConvolutionProblem, engines: Engines) -> list[Method
         blocks = [Method("blocks")] * ({*window.dilation} == {1})
         # Unfolding costs less in training, where the weights' gradient shares it.
         is_fast = tensor_cores or (engines.own_tensor_cores and problem.stable)
-        is_wide = terms > 100 and w[1] * math.prod(window.stride) >= (12 if is_fast else 32)
+        is_long = terms > 100 or (engines.own_tensor_cores and problem.stable and tensor_cores)
+        is_wide = is_long and w[1] * math.prod(window.stride) >= (12 if is_fast else 32)
         return blocks + products + library if is_wide or is_huge else products + blocks + library
     if tensor_cores:
         is_odd = w[1] % ROW_MULTIPLE or outputs % ROW_MULTIPLE

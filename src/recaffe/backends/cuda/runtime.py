@@ -75,8 +75,8 @@ class Runtime:
             raise OutOfMemory(message, held + size, held + free) from None
         return Allocation(pointer.ptr, size, pointer)
 
-    def upload(self, target: int, source: NDArray[np.uint8]) -> None:
-        self._transfers.send(target, source)
+    def upload(self, target: int, source: NDArray[np.uint8], halves: bool = False) -> None:
+        self._transfers.send(target, source, halves)
 
     def start_download(self, target: NDArray[np.uint8], source: int) -> Callable[[], None]:
         return self._transfers.fetch(target, source)

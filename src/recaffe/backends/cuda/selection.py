@@ -46,6 +46,7 @@ class Selection:
         self._writer = Writer(compiler.target, self._dtype, self._choose)
         self._stable = stable_values(function) if function.stable else set()
         self._permutes: dict[Tensor, Node] = {}
+        self._mapped: set[Tensor] = set()
         self._narrow_results: set[Tensor] = set()
         # Products of bytes, which are written together with the map that scales them.
         self._unscaled: dict[Tensor, Node] = {}
@@ -58,6 +59,7 @@ class Selection:
         if isinstance(op, ops.Permute):
             self._permutes[output] = node
         if isinstance(op, ops.Map):
+            self._mapped.add(output)
             if node.inputs and node.inputs[0] in self._unscaled:
                 return int8.scaled_product(self._unscaled[node.inputs[0]], node.inputs[1], output)
             return self._with_narrow_bias(node)
@@ -75,6 +77,9 @@ class Selection:
             return self._cast(a, dtype) @ self._cast(b, dtype)
         problem = ConvolutionProblem.of(node, self._dtype, b in self._stable)
         method = self._choose(problem)
+        if a in self._mapped and method.name == "blocks":
+            # Such as prepared pictures, which are then stored in half the bytes.
+            a = a.astype(self._dtype)
         result = self._writer.write(problem, method, a, b)
         if result.dtype != "float32" and method.name != "implicit":
             self._narrow_results.add(result)

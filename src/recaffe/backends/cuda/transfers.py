@@ -50,18 +50,19 @@ class Transfers:
         self._landings = _ring(_LANDINGS, cuda.Memory)
         self._results = cuda.PinnedMemoryPool()
 
-    def send(self, target: int, source: Bytes) -> None:
+    def send(self, target: int, source: Bytes, halves: bool = False) -> None:
+        """Start a copy to the device. If it `halves`, float32 arrives as float16."""
         stream, side = self._stream, self._side
         if source.size <= _SMALL_BYTES or stream.done:
-            self._cross(target, source, stream)
+            self._cross(target, source, stream, halves)
             return
         # Earlier work may still read the target. The bus need not wait for that.
-        for start in range(0, source.size, _LANDING_BYTES):
-            part, lane = source[start : start + _LANDING_BYTES], next(self._landings)
-            landing = lane.take(part.size).ptr
-            self._cross(landing, part, side)
+        for start, size, part in _pieces(source, _LANDING_BYTES, halves):
+            lane = next(self._landings)
+            landing = lane.take(size).ptr
+            self._cross(landing, part, side, halves)
             stream.wait_event(side.record(lane.done))
-            _copy(target + start, landing, part.size, stream)
+            _copy(target + start, landing, size, stream)
             stream.record(lane.done)
 
     def fetch(self, target: Bytes, source: int) -> Callable[[], None]:
@@ -80,14 +81,22 @@ class Transfers:
 
         return wait
 
-    def _cross(self, target: int, source: Bytes, stream: Any) -> None:
+    def _cross(self, target: int, source: Bytes, stream: Any, halves: bool) -> None:
         is_small = source.size <= _SMALL_BYTES
         lanes, size = (self._small, _SMALL_BYTES) if is_small else (self._large, _LARGE_BYTES)
-        for start in range(0, source.size, size):
+        for start, _, part in _pieces(source, size, halves):
             lane, onward = next(lanes), staging.Onward(self._upload, target + start, stream.ptr)
-            if status := staging.copy(lane.take(size), source[start : start + size], onward):
+            if status := staging.stage(lane.take(size), part, onward, halves):
                 raise DeviceError(f"cuMemcpyHtoDAsync failed: status {status}")
             stream.record(lane.done)
+
+
+def _pieces(source: Bytes, most: int, halves: bool) -> Iterator[tuple[int, int, Bytes]]:
+    """Each piece's start and size as it arrives, and its part of the source."""
+    shrinking = 2 if halves else 1
+    for start in range(0, source.size // shrinking, most):
+        part = source[start * shrinking : (start + most) * shrinking]
+        yield start, part.size // shrinking, part
 
 
 def _ring(count: int, allocate: Callable[[int], Any]) -> Iterator[_Lane]:

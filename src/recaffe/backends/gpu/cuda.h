@@ -33,10 +33,23 @@ FUNCTION ushort to_float16(float x) {
 }
 
 #if __CUDA_ARCH__ >= 800
-#define ROUNDS_TO_BFLOAT16
+#define HAS_AMPERES_INSTRUCTIONS
 FUNCTION ushort to_bfloat16(float x) {
     ushort bits;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
+}
+
+#define PAIR(T, ptx) FUNCTION uint pair_##T(float first, float second) { \
+    uint pair; \
+    asm ("cvt.rn." ptx "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second)); \
+    return pair; \
+}
+PAIR(float16, "f16")
+PAIR(bfloat16, "bf16")
+
+FUNCTION float relu(float x) {
+    asm ("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+    return x;
 }
 #endif

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from recaffe.backends.convolution.problem import AnyConvolution
 from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
+from recaffe.backends.gpu.partial_sums import adding_launches, new_partials
 from recaffe.backends.gpu.templates import epilogue_macros, seen_through, storing, template
 from recaffe.backends.gpu.total import stacked_scratch, total_launch
 from recaffe.backends.gpu.walk import Epilogue, Walk, is_contiguous
@@ -15,10 +16,11 @@ from recaffe.graph.ops import Shape, Window
 from recaffe.graph.passes.layout import Step
 from recaffe.graph.views import View
 
-_RUN, _WIDTH = 4, 4
+_RUN, _LONG_RUN, _WIDTH = 4, 8, 4
 # The most inputs of a line that a thread holds.
 _LONGEST_SPAN = 12
-_THREADS_PER_UNIT = 768
+# As many as run at once, which is fewer if the epilogue takes many registers.
+_THREADS_PER_UNIT, _HEAVY_THREADS_PER_UNIT = 768, 512
 
 
 def launches(
@@ -26,12 +28,13 @@ def launches(
 ) -> list[Launch]:
     window, is_transposed = op.window, isinstance(op, ops.ConvolutionDataGradient)
     size, stride, _, dilation = (numbers[-1] for numbers in window)
-    run = _RUN
+    for_weights = isinstance(op, ops.ConvolutionWeightGradient)
+    run = _LONG_RUN if for_weights and stride == 1 and (size - 1) * dilation <= 2 else _RUN
     if _RUN % stride or (_RUN - 1) * stride + (size - 1) * dilation >= _LONGEST_SPAN:
         # Too long to unroll, so it becomes an outer axis, before a last one of size 1.
         window = Window(*[(*old, new) for old, new in zip(window, (1, 1, 0, 1), strict=True)])
         inputs, epilogue, run = [*map(_deepened, inputs)], seen_through(epilogue, _deepened), 1
-    if isinstance(op, ops.ConvolutionWeightGradient):
+    if for_weights:
         return _weight_gradient(target, step, window, run, inputs, epilogue)
 
     (x, weights), output = inputs, epilogue.outputs[0]
@@ -54,20 +57,29 @@ def launches(
             loop += f" const index_t tap{axis} = {j}, {_source(window, axis)};"
         loops.append(loop)
         inside.append(f"source{axis} < {kernel.index(x.shape[axis + 2])}")
-    place = (
-        f"const index_t number = {kernel.divisor(channels).format('i')}; "
-        f"const index_t channel = i - number * {kernel.index(channels)}; "
-    )
+    workers = runs = _runs(output.shape, run)
+    if epilogue.sums:
+        threads = _HEAVY_THREADS_PER_UNIT if len(epilogue.operands) > 2 else _THREADS_PER_UNIT
+        workers = max(min(target.units * threads * width // channels, runs), 1)
+    for name, value in {"channels": channels, "runs": runs, "workers": workers}.items():
+        kernel.index(value, name)
+    partials = new_partials(step, workers)
+    totals = [
+        f"store{width}_float32({kernel.pointer(view)} + i, totals[{n}]);"
+        for n, view in enumerate(partials)
+    ]
     macros = {
         **_line_macros(kernel, window, run, is_transposed, x, output, width),
-        "PLACE": place + _place(kernel, output.shape, run),
+        "WORKER(n)": kernel.divisor(channels).format("n"),
+        "PLACE": _place(kernel, output.shape, run),
+        "STORE_TOTALS": " ".join(totals),
         "FOR_EACH_LINE": f"{' '.join(loops)} const bool inside = {' && '.join(inside)};",
         "END_OF_LINES": "}" * len(loops),
         "LOAD_WEIGHT": _walk(kernel, weights, "tap", width).load(weights, "weight"),
         **epilogue_macros(_walk(kernel, output, "place", width), epilogue),
     }
-    count = _runs(output.shape, run) * channels
-    return [kernel.launch_over(template("depthwise"), count, width, macros)]
+    launch = kernel.launch_over(template("depthwise"), workers * channels, width, macros)
+    return [launch, *adding_launches(target, step, partials)]
 
 
 def _weight_gradient(
@@ -95,7 +107,7 @@ def _weight_gradient(
         "JOB(n)": kernel.divisor(channels).format("n"),
         "WORKER(n)": f"n / {lines}",
         "PLACE": f"{' '.join(place)} const bool inside = {' && '.join(inside)};",
-        "LOAD_OUTPUT": _walk(kernel, y, "place", width).load(y, "output"),
+        "LOAD_OUTPUT": _walk(kernel, y, "place", width).load(y, "output", "place < length"),
         **epilogue_macros(Walk(kernel, partials.shape, counters, width), storing(partials)),
     }
     count = workers * lines * channels
@@ -119,7 +131,7 @@ def _line_macros(
         seen = f"(r * {stride} + t * {dilation})"
         start, span = f"first * {stride} - {pad}", (run - 1) * stride + reach + 1
     macros = {"RUN": run, "TAPS": size, "SPAN": span, "START": start, "SEEN(r, t)": seen}
-    return {**macros, "LOAD_INPUT": _walk(kernel, x, "source", width).load(x, "input")}
+    return {**macros, "LOAD_INPUT": _walk(kernel, x, "source", width).load(x, "input", "is_seen")}
 
 
 def _walk(kernel: Kernel, view: View, name: str, width: int) -> Walk:

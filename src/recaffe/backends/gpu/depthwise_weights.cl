@@ -12,13 +12,14 @@ for (index_t number = worker; number < runs; number += workers) {
     float seen[SPAN][WIDTH], outputs[RUN][WIDTH];
     EACH(s, SPAN) {
         const index_t source = start + s;
-        EACH(l, WIDTH) seen[s][l] = 0.0f;
-        if (inside && source < source_length) { LOAD_INPUT EACH(l, WIDTH) seen[s][l] = input[l]; }
+        const bool is_seen = inside && source < source_length;
+        LOAD_INPUT
+        EACH(l, WIDTH) seen[s][l] = input[l];
     }
     EACH(r, RUN) {
         const index_t place = first + r;
-        EACH(l, WIDTH) outputs[r][l] = 0.0f;
-        if (place < length) { LOAD_OUTPUT EACH(l, WIDTH) outputs[r][l] = output[l]; }
+        LOAD_OUTPUT
+        EACH(l, WIDTH) outputs[r][l] = output[l];
     }
     EACH(tap, TAPS) EACH(r, RUN) EACH(l, WIDTH) {
         sums[tap][l] += seen[SEEN((int)r, (int)tap)][l] * outputs[r][l];

@@ -26,6 +26,8 @@ class Dialect(NamedTuple):
     # How a kernel takes a pointer, and the statement that then gives it its name.
     pointer_parameter: str
     pointer_statement: str
+    # Whether scalars are passed in vectors, as the driver spends time on each argument of a launch.
+    packs_scalars: bool = False
 
     def program(self, launches: Iterable[_Compilable]) -> str:
         """A translation unit with the kernel of each launch, once."""
@@ -39,6 +41,7 @@ OPENCL = Dialect(
     "opencl.h",
     "__global uchar* {name}_memory, ulong {name}_start",
     "__global {type}* {name} = (__global {type}*)({name}_memory + {name}_start);",
+    packs_scalars=True,
 )
 # A view is passed as the address of its first element.
 CUDA = Dialect("cuda.h", "{type}* {name}", "")

@@ -17,6 +17,7 @@ from recaffe.graph.views import View
 ALIGNMENT = 8
 # Leaves room for the threads that overhang the last element.
 _MOST_NARROW_ELEMENTS = 2**31 - 2**24
+_LONGEST_VECTOR = 16
 _DEFINED = re.compile(r"\n#define (\w+)")
 
 Argument = View | np.generic
@@ -74,6 +75,8 @@ class Kernel:
         self._parameters: list[str] = []
         self._statements: list[str] = []
         self._arguments: list[Argument] = []
+        # The type, name and value of each scalar that will be passed in a vector.
+        self._packed: list[tuple[str, str, np.generic]] = []
         self._alarm = ""
 
     def pointer(self, view: View, name: str = "") -> str:
@@ -136,9 +139,11 @@ class Kernel:
         group_size = group_size or self.target.group_size
         macros = {"GROUP_SIZE": group_size, **(macros or {})}
         lines = [f"#define {key} {_macro_text(value)}" for key, value in macros.items()]
+        parameters, unpacking, vectors = self._vectors()
         lines += [
-            f"KERNEL({bounds}) @({', '.join(self._parameters)}) {{",
+            f"KERNEL({bounds}) @({', '.join(parameters + self._parameters)}) {{",
             f"typedef {'wide_t' if self._is_wide else 'uint'} index_t;",
+            *unpacking,
             *filter(None, self._statements),
             body,
             "}",
@@ -148,7 +153,9 @@ class Kernel:
         name = f"{self._label}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
         x, y, z = (*groups, 1, 1)[:3]
         source = text.replace("@", name, 1)
-        return Launch(self._label, name, source, (x, y, z), group_size, tuple(self._arguments))
+        return Launch(
+            self._label, name, source, (x, y, z), group_size, (*vectors, *self._arguments)
+        )
 
     def launch_over(
         self, body: str, count: int, width: int = 1, macros: Mapping[str, object] | None = None
@@ -161,10 +168,26 @@ class Kernel:
         return self.launch(body, (groups,), 0, macros)
 
     def _scalar(self, kind: str, value: np.generic, name: str) -> str:
-        name = name or f"a{len(self._arguments)}"
-        self._parameters.append(f"{kind} {name}")
-        self._arguments.append(value)
+        name = name or f"a{len(self._arguments) + len(self._packed)}"
+        if self.target.dialect.packs_scalars and value.nbytes == 4:
+            self._packed.append((kind, name, value))
+        else:
+            self._parameters.append(f"{kind} {name}")
+            self._arguments.append(value)
         return name
+
+    def _vectors(self) -> tuple[list[str], list[str], list[Argument]]:
+        """The parameters that hold the packed scalars, the C that names each, and the arguments."""
+        parameters, statements, arguments = [], [], list[Argument]()
+        for first in range(0, len(self._packed), _LONGEST_VECTOR):
+            scalars, vector = self._packed[first : first + _LONGEST_VECTOR], f"words{first}"
+            length = max(power_of_two(len(scalars)), 2)
+            parameters.append(f"uint{length} {vector}")
+            for lane, (kind, name, _) in enumerate(scalars):
+                statements.append(f"const {kind} {name} = as_{kind}({vector}.s{lane:x});")
+            words = b"".join([value.tobytes() for _, _, value in scalars])
+            arguments.append(np.void(words.ljust(4 * length, b"\0")))
+        return parameters, statements, arguments
 
 
 def ceil_div(a: int, b: int) -> int:

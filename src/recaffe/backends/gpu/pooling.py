@@ -73,6 +73,8 @@ def pool_launch(
     if isinstance(op, ops.MaxPool):
         start = f"value[l] = -3.402823466e38f; tap[l] = {kernel.number(math.prod(window.kernel))};"
         take = f"if (inside && seen0[l] > value[l]) {{ value[l] = seen0[l]; tap[l] = {number}; }}"
+        if not taps:
+            take = "if (inside) value[l] = fmax(value[l], seen0[l]);"
     elif isinstance(op, ops.MaxPoolGradient):
         take = f"if (inside && seen1[l] == (float){number}) value[l] += seen0[l];"
     lines += [f"float value[{width}], tap[{width}];", walk.lanewise(start), *loops, *visit]

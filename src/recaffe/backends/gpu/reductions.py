@@ -31,10 +31,21 @@ def reduce_launches(target: Target, step: Step, op: ops.Reduce) -> list[Launch]:
     shape = (splits, *step.outputs[0].shape)
     strides = dense_strides(shape, (0, *[axis + 1 for axis in first.order]))
     partials = [step.new_scratch(shape)._replace(strides=strides) for _ in step.outputs]
-    numbers = range(len(partials))
-    each = Expression(tuple([Instruction("load", (), n) for n in numbers]), tuple(numbers))
+    each = _loads(len(partials))
     second = _Reduction(target, ops.Reduce(op.kind, shape, each), partials, (1, *shape[1:]))
     return [first.launch(partials), second.launch([_stacked(_stacked(v)) for v in step.outputs])]
+
+
+def total_launches(
+    target: Target, step: Step, terms: Sequence[View], totals: Sequence[View]
+) -> list[Launch]:
+    """Add up each of `terms`, which are all of one shape. It may add scratch to the step."""
+    op = ops.Reduce("sum", terms[0].shape, _loads(len(terms)))
+    return reduce_launches(target, Step(op, [*terms], [*totals], (), step.scratch), op)
+
+
+def _loads(count: int) -> Expression:
+    return Expression(tuple([Instruction("load", (), n) for n in range(count)]), (*range(count),))
 
 
 def _stacked(view: View) -> View:

@@ -1,10 +1,14 @@
-"""Copying to and from pinned memory. One core moves a tenth of what the bus can take."""
+"""Copying to and from pinned memory. One core moves a tenth of what the bus can take.
+
+The threads are the CPU back end's kind of team, because waking a Python thread takes as long as
+copying half a megabyte.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +20,8 @@ from recaffe.codegen.target import host_target
 from recaffe.cores import thread_count
 
 Bytes = NDArray[np.uint8]
+# Into the cache; past it, for the device to read; and past it as float16.
+_Manner = Literal["cached", "streamed", "halved"]
 
 _TASK_BYTES = 64 << 10
 _CHUNK_BYTES = 6 << 20
@@ -23,8 +29,10 @@ _LEAST_BYTES_A_THREAD = 128 << 10
 _MOST_THREADS = 12
 # One thread copies this much in the time that it takes to load LLVM and start the others.
 _BYTES_BEFORE_HELP = 512 << 20
+_LINE_BYTES = 64
 
 _Send = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 4)
+_MEMMOVE = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 
 _copied_alone = 0
 
@@ -37,40 +45,72 @@ class Onward(NamedTuple):
     stream: int
 
 
-def copy(target: Bytes, source: Bytes, onward: Onward | None = None) -> int:
-    """Fill the start of `target`. Both are contiguous.
+def can_halve(source: NDArray[Any]) -> bool:
+    """Whether `stage` could round this array to float16 as fast as it would copy it."""
+    is_whole = source.dtype == np.float32 and source.nbytes % (2 * _LINE_BYTES) == 0
+    if not (is_whole and _has_help(source.nbytes)):
+        return False
+    return host_target().has("f16c") or not host_target().is_x86
+
+
+def copy(target: Bytes, source: Bytes) -> None:
+    """Fill the start of `target`. Both are contiguous."""
+    if source.size >= 4 * _LEAST_BYTES_A_THREAD and _has_help(source.size):
+        _by_team("cached", target, source, None)
+    else:
+        _alone(target, source)
+
+
+def stage(pinned: Bytes, source: Bytes, onward: Onward | None = None, halves: bool = False) -> int:
+    """As `copy`, for a device to read. If it `halves`, float32 becomes float16.
 
     Each chunk goes `onward` as soon as it is there, and crosses the bus while the next is copied.
-    The result is then the last status that was not 0, if any. It uses the CPU back end's kind of
-    team, because waking a Python thread takes as long as copying half a megabyte.
+    The result is then the last status that was not 0, if any.
     """
+    address = pinned.ctypes.data
+    if halves or _has_help(source.size):
+        # The bus reads memory about twice as fast as it takes lines from several cores' caches.
+        usual: _Manner = "cached" if address % _LINE_BYTES else "streamed"
+        return _by_team("halved" if halves else usual, pinned, source, onward)
+    _alone(pinned, source)
+    return _Send(onward.send)(onward.address, address, source.size, onward.stream) if onward else 0
+
+
+def _has_help(size: int) -> bool:
+    return size >= 2 * _LEAST_BYTES_A_THREAD and _copied_alone >= _BYTES_BEFORE_HELP
+
+
+def _alone(target: Bytes, source: Bytes) -> None:
     global _copied_alone
-    size, pinned = source.size, target.ctypes.data
-    if size < 2 * _LEAST_BYTES_A_THREAD or _copied_alone < _BYTES_BEFORE_HELP:
-        target[:size] = source
-        _copied_alone += size
-        return _Send(onward.send)(onward.address, pinned, size, onward.stream) if onward else 0
-    assert target.size >= size
-    pool, copy_task, send_task, memmove = _team()
-    origin, step = source.ctypes.data, _CHUNK_BYTES if onward else size
+    target[: source.size] = source
+    _copied_alone += source.size
+
+
+def _by_team(manner: _Manner, target: Bytes, source: Bytes, onward: Onward | None) -> int:
+    size, shrinking = source.size, 2 if manner == "halved" else 1
+    assert target.size * shrinking >= size
+    jit, pool = _team()
+    copy_task = jit.load(Kernel(_copy_task, (manner,))).address
+    pinned, origin = target.ctypes.data, source.ctypes.data
+    step = _CHUNK_BYTES * shrinking if onward else size
     status, starts = ctypes.c_int64(), range(0, size, step)
     # The table of launches, and after it their blocks of arguments.
-    table = np.empty(len(starts) * 16, np.int64)
-    address = table.ctypes.data
-    launches: list[int] = []
-    blocks: list[int] = []
-    first_block = address + 8 * len(starts) * 4
+    table = (ctypes.c_int64 * (len(starts) * 16))()
+    first_block = ctypes.addressof(table) + 8 * len(starts) * 4
+    launches: list[Any] = []
+    blocks: list[Any] = []
     for start in starts:
-        count = min(step, size - start)
+        count, place = min(step, size - start), start // shrinking
         launches += first_block + 8 * len(blocks), -(-count // _TASK_BYTES)
-        blocks += copy_task, memmove, pinned + start, origin + start, count
+        blocks += copy_task, _MEMMOVE, pinned + place, origin + start, count
         if onward:
             launches += first_block + 8 * len(blocks), 1
-            blocks += send_task, onward.send, onward.address + start, pinned + start, count
-            blocks += onward.stream, ctypes.addressof(status)
+            blocks += jit.load(Kernel(_send_task)).address, onward.send, onward.address + place
+            blocks += pinned + place, count // shrinking, onward.stream, ctypes.addressof(status)
     table[: len(launches)] = launches
     table[len(starts) * 4 : len(starts) * 4 + len(blocks)] = blocks
-    pool.run(address, len(launches) // 2, 0, size // _LEAST_BYTES_A_THREAD)
+    threads = max(size // _LEAST_BYTES_A_THREAD, 1)
+    pool.run(ctypes.addressof(table), len(launches) // 2, 0, threads)
     return status.value
 
 
@@ -86,17 +126,28 @@ def _send_task(k: Builder) -> None:
         k.store(result, status)
 
 
-def _copy_task(k: Builder) -> None:
+def _copy_task(k: Builder, manner: _Manner) -> None:
     task, _ = k.parameters(2)
     memmove, target, source, size = map(k.argument, ("memmove", "target", "source", "size"))
-    start = task * _TASK_BYTES
-    places = k.pointer(target, start), k.pointer(source, start), k.min(size - start, _TASK_BYTES)
-    k.emit("ptr", f"call ptr {k.pointer(memmove).text}({', '.join(map(str, places))})")
+    start, shrinking = task * _TASK_BYTES, 2 if manner == "halved" else 1
+    rest, end = start, k.min(size, start + _TASK_BYTES)
+    if manner != "cached":
+        rest = end - end % (_LINE_BYTES * shrinking)
+        with k.loop(start, rest, _LINE_BYTES * shrinking) as at:
+            line = k.load(f"<{16 * shrinking} x float>", source, at)
+            line = line.cast("fptrunc", "half") if manner == "halved" else line
+            words = k.emit("<8 x i64>", f"bitcast {line} to <8 x i64>")
+            place = k.pointer(target, at // shrinking)
+            k.statement(f"store {words}, {place}, align {_LINE_BYTES}, !nontemporal !{{i32 1}}")
+        # Such stores are ordered by nothing less.
+        if k.target.is_x86:
+            k.intrinsic("x86.sse.sfence", "void")
+    if manner != "halved":
+        places = k.pointer(target, rest), k.pointer(source, rest), end - rest
+        k.emit("ptr", f"call ptr {k.pointer(memmove).text}({', '.join(map(str, places))})")
 
 
 @functools.cache
-def _team() -> tuple[ThreadPool, int, int, int]:
-    """The threads, and the addresses of their two tasks and of the C library's memmove."""
-    jit, memmove = Jit(host_target()), ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-    pool = ThreadPool(jit, min(thread_count(), _MOST_THREADS))
-    return pool, jit.load(Kernel(_copy_task)).address, jit.load(Kernel(_send_task)).address, memmove
+def _team() -> tuple[Jit, ThreadPool]:
+    jit = Jit(host_target())
+    return jit, ThreadPool(jit, min(thread_count(), _MOST_THREADS))

@@ -14,15 +14,18 @@ def template(name: str, package: str = __package__) -> str:
     return source_file(package, f"{name}.cl")
 
 
-def epilogue_macros(walk: Walk, epilogue: Epilogue) -> dict[str, object]:
+def epilogue_macros(walk: Walk, epilogue: Epilogue, holds_all: bool = False) -> dict[str, object]:
     """The macros through which a template applies its epilogue.
 
     PRELOAD fills `float held[HELD][WIDTH]`, and EPILOGUE stores what becomes of WIDTH values. A
     store may lie over an operand, so no compiler moves a load above one. Preloading for several
-    places before finishing any lets the loads overlap.
+    places before finishing any lets the loads overlap. It takes the operands of full size, or with
+    `holds_all` the others too. The last SUMS results are added to `float totals[SUMS][WIDTH]`.
     """
     shape = epilogue.outputs[0].shape
-    streams = [view for view in epilogue.operands if view.shape == shape and _is_stream(view)]
+    streams = [
+        view for view in epilogue.operands if view.shape == shape and (holds_all or is_stream(view))
+    ]
     loads = [
         f"{{ {walk.load(view, 'loaded')} {walk.lanewise(f'(held)[{n}][l] = loaded[l];')} }}"
         for n, view in enumerate(streams)
@@ -31,6 +34,7 @@ def epilogue_macros(walk: Walk, epilogue: Epilogue) -> dict[str, object]:
     stores = walk.map(epilogue.expression, ["(values)[l]", *operands], epilogue.outputs)
     return {
         "WIDTH": walk.width,
+        "SUMS": epilogue.sums,
         "HELD": max(len(streams), 1),
         "PRELOAD(held)": f"{{ {' '.join(loads)} }}",
         "EPILOGUE(values, held)": stores,
@@ -67,5 +71,6 @@ def grouped(view: View, axis: int, groups: int) -> View:
     )
 
 
-def _is_stream(view: View) -> bool:
+def is_stream(view: View) -> bool:
+    """Whether an operand is of full size, and not broadcast."""
     return all(stride or size == 1 for size, stride in zip(view.shape, view.strides, strict=True))

@@ -19,7 +19,7 @@ _FORMS = {
     "abs": "fabs({0})",
     **{name: name + "({0})" for name in ("sqrt", "exp", "log", "log1p", "tanh", "floor")},
     "sigmoid": "1.0f / (1.0f + exp(-{0}))",
-    "relu": "{0} < 0.0f ? 0.0f : {0}",
+    "relu": "relu({0})",
     "round": "rint({0})",
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
@@ -43,13 +43,18 @@ class Epilogue(NamedTuple):
     operands: Sequence[View]
     outputs: Sequence[View]
 
+    @property
+    def sums(self) -> int:
+        """How many results, after those that are stored, are added up by channel."""
+        return len(self.expression.results) - len(self.outputs)
+
 
 def unfuse(step: Step) -> tuple[ops.Op, list[View], Epilogue]:
     """The core op, its own inputs, and its epilogue: a plain store, if nothing was fused."""
     op = step.op
     if isinstance(op, ops.Fused):
-        rest = step.inputs[op.arity :]
-        return op.core, step.inputs[: op.arity], Epilogue(op.epilogue, rest, step.outputs)
+        rest, stored = step.inputs[op.arity :], step.outputs[: len(step.outputs) - op.sums]
+        return op.core, step.inputs[: op.arity], Epilogue(op.epilogue, rest, stored)
     return op, step.inputs, Epilogue(COPY, (), step.outputs[:1])
 
 
@@ -91,6 +96,7 @@ class Walk:
         self._counters = counters
         self._along = [*counters][-1]
         self._terms: dict[tuple[str, Shape], list[str]] = {}
+        self._aligned: dict[View, str] = {}
 
     def offset(self, strides: Shape, lanewise: bool = False) -> str:
         """The sum of each coordinate times its stride, for the first lane or for lane `l`."""
@@ -106,9 +112,15 @@ class Walk:
     def coordinate(self, axis: int) -> str:
         return self.offset(replaced((0,) * len(self.shape), axis, 1))
 
-    def load(self, view: View, name: str) -> str:
-        """C that loads a view into the array `name`, with a float for each lane."""
-        return f"float {name}[{self.width}]; {self._move('load', view, name)}"
+    def load(self, view: View, name: str, inside: str = "") -> str:
+        """C that loads a view into the array `name`, with a float for each lane.
+
+        Given the condition `inside`, it reads nothing where that is false, and gives zeros.
+        """
+        declaration = f"float {name}[{self.width}];"
+        if inside:
+            return f"{declaration} {self._move('load_if', view, name, f', {inside}')}"
+        return f"{declaration} {self._shifted(view, name) or self._move('load', view, name)}"
 
     def store(self, view: View, name: str) -> str:
         watch = self.kernel.watch(f"{name}[l]") if view.dtype == "float16" else ""
@@ -143,9 +155,14 @@ class Walk:
     def map(
         self, expression: Expression, operands: Sequence[View | str], outputs: Sequence[View]
     ) -> str:
-        """A block that loads everything before it stores, as outputs may lie over operands."""
+        """A block that loads everything before it stores, as outputs may lie over operands.
+
+        Results beyond the outputs are added to `totals[n][l]`.
+        """
         lines = [self.evaluate(expression, operands)]
         lines += [self.store(view, f"y{n}") for n, view in enumerate(outputs)]
+        for n in range(len(outputs), len(expression.results)):
+            lines.append(self.lanewise(f"totals[{n - len(outputs)}][l] += y{n}[l];"))
         return "{\n" + "\n".join(lines) + "\n}"
 
     def apply_epilogue(self, epilogue: Epilogue, value: str = "value[l]") -> str:
@@ -163,14 +180,34 @@ class Walk:
             inner, reached = inner * count, stride * count
         return terms
 
-    def _move(self, verb: str, view: View, name: str) -> str:
+    def _shifted(self, view: View, name: str) -> str:
+        """C that loads a view that lacks only alignment, from the two vectors that it straddles.
+
+        Neighbouring views, such as LRN's, then share their loads.
+        """
+        width, axes = self.width, self._counters[self._along]
+        shift = view.offset % width
+        aligned = view._replace(offset=view.offset - shift)
+        fits = (aligned.offset + aligned.span + width) * view.item_size <= view.memory.nbytes
+        if not (shift and fits and is_contiguous(aligned, self.shape, axes, width)):
+            return ""
+        offset, loads = self.offset(view.broadcast_strides(len(self.shape))), []
+        for start in (0, width):
+            part = aligned._replace(offset=aligned.offset + start)
+            pointer = self._aligned[part] = self._aligned.get(part) or self.kernel.pointer(part)
+            loads.append(f"load{width}_{view.dtype}({pointer} + {offset}, both + {start});")
+        taking = self.lanewise(f"{name}[l] = both[l + {shift}];")
+        return f"{{ float both[{2 * width}]; {' '.join(loads)} {taking} }}"
+
+    def _move(self, verb: str, view: View, name: str, condition: str = "") -> str:
         pointer, axes = self.kernel.pointer(view), self._counters[self._along]
         strides = view.broadcast_strides(len(self.shape))
         if self.width == 1 or is_contiguous(view, self.shape, axes, self.width):
-            return f"{verb}{self.width}_{view.dtype}({pointer} + {self.offset(strides)}, {name});"
+            place = f"{pointer} + {self.offset(strides)}"
+            return f"{verb}{self.width}_{view.dtype}({place}, {name}{condition});"
         count, (stride,) = merge_axes(self.shape, [strides], axes)[-1]
         offset = self.offset(strides, lanewise=bool(stride or count % self.width))
-        return self.lanewise(f"{verb}1_{view.dtype}({pointer} + {offset}, {name} + l);")
+        return self.lanewise(f"{verb}1_{view.dtype}({pointer} + {offset}, {name} + l{condition});")
 
 
 def extent(shape: Shape, axes: Sequence[int]) -> int:

@@ -154,7 +154,7 @@ class StagedTransfers(Transfers):
     ) -> cl.Event:
         lane = next(self._chunks)
         pinned = lane.take(chunk.size)[: chunk.size]
-        staging.copy(pinned, chunk)
+        staging.stage(pinned, chunk)
         lane.done = sent = cl.enqueue_copy(
             queue, buffer, pinned, dst_offset=start, is_blocking=False
         )

@@ -20,12 +20,10 @@ template <int unfinished> FUNCTION void await_copies() {
     BARRIER;
 }
 
-// Two bfloat16 numbers in a word, the first in its low half.
-FUNCTION uint bfloat16_pair(float first, float second) {
-    uint pair;
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-    return pair;
-}
+// The value of the lane whose number differs by these bits.
+FUNCTION float exchange(float x, uint bits) { return __shfl_xor_sync(~0u, x, bits); }
+
+FUNCTION void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
 
 // wgmma's name for a tile of 128-byte lines: swizzled, with 1024 bytes to each group of eight.
 FUNCTION wide_t descriptor(const uchar* tile) {
@@ -39,12 +37,13 @@ FUNCTION void load_fragments(uint (&words)[4], const uchar* tile, uint line, uin
                  : "r"(shared_address(tile + line * 128 + (chunk ^ line % 8) * 16)) : "memory");
 }
 
-// The empty statements keep the compiler from reading a sum before the wait.
+// Waits for all but the last few products. The empty statements keep the compiler from reading a
+// sum before that.
 FUNCTION void hold(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
 FUNCTION void hold(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
-template <class Sum, int count> FUNCTION void await_products(Sum (&sums)[count]) {
+template <int unfinished, class Sum, int count> FUNCTION void await_products(Sum (&sums)[count]) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    EACH(n, count) hold(sums[n]);
+    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(unfinished) : "memory");
+    if (!unfinished) EACH(n, count) hold(sums[n]);
 #endif
 }

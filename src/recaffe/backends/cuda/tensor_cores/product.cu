@@ -7,6 +7,10 @@
 //
 // A_ROW sets `start` and `corner` from `batch` and `row`, and A_TERM declares `offset` and `shift`
 // from `term`. The element is at start + offset if A_INSIDE, and is zero otherwise.
+//
+// Where a stage gets the same block of b every time round, only the first `b_fetches` bring it.
+// PENDING products may still be running when the next begins. The last SUMS results of the epilogue
+// are added up by column, and STORE_TOTALS writes them in the group's own row.
 
 #define ROWS (GROUP_SIZE / 2)
 #define CHUNK (16 / (uint)sizeof(*a))
@@ -26,7 +30,7 @@
 
 const uint lane = THREAD % 32, own_row = THREAD / 32 * 16 + lane / 4;
 
-uint fetched_tile = GROUP_X, fetched_blocks = 0;
+uint fetched_tile = GROUP_X, fetched_blocks = 0, fetches = 0;
 index_t first_term, a_starts[4], corners[4][AXES], b_starts[B_LOADS];
 auto fetch = [&](uchar* stage) {
     if (fetched_tile < tiles) {
@@ -65,7 +69,7 @@ auto fetch = [&](uchar* stage) {
             const bool inside = term < terms && A_INSIDE(corners[n]);
             start_copy(stage + place, a + (inside ? a_starts[n] + offset : 0), inside);
         }
-        EACH(n, B_LOADS) {
+        if (fetches++ < b_fetches) EACH(n, B_LOADS) {
             const uint chunk = n * GROUP_SIZE + THREAD;
 #if B_ACROSS
             const uint place = chunk * 16;
@@ -105,7 +109,7 @@ auto split_b = [&](const uchar* tile, uchar* planes) {
         float pairs[4], heads[4];
         EACH(l, 4) {
             heads[l] = as_float(HEAD(x[n][l]));
-            pairs[l] = as_float(bfloat16_pair(x[n][l], x[n][l] - heads[l]));
+            pairs[l] = as_float(pair_bfloat16(x[n][l], x[n][l] - heads[l]));
         }
         store4_float32((float*)(planes + place), pairs);
         store4_float32((float*)(planes + B_BYTES + place), heads);
@@ -115,14 +119,29 @@ uint planes = 0;
 #endif
 
 _Pragma("unroll 1")
-for (uint n = 0; n < STAGES - !IS_SPLIT; n++) fetch(STAGE(n));
+for (uint n = 0; n < STAGES - !IS_SPLIT - PENDING; n++) fetch(STAGE(n));
 uint stage = 0;
 #if IS_SPLIT
 await_copies<STAGES - 1>();
 split_b(STAGE(0) + A_BYTES, PLANES(0));
 #endif
 
+// A lane ends with the sums of one column in each run.
+#define RUNS (COLUMNS / (4 * WIDTH))
+float column_sums[SUMS + !SUMS][RUNS] = {};
+
 for (uint tile = GROUP_X; tile < tiles; tile += groups) {
+#ifdef PREFETCH
+    // The epilogue's operands come as far as the second-level cache meanwhile.
+    {
+        LOCATE(tile)
+        const index_t row = top + THREAD / 2;
+        EACH(n, (COLUMNS + 2 * LINE - 1) / (2 * LINE)) {
+            const index_t column = left + (n * 2 + THREAD % 2) * LINE;
+            if (row < rows && column < min(columns, left + COLUMNS)) { PREFETCH }
+        }
+    }
+#endif
     SUM sums[COLUMNS / 2] = {};
     _Pragma("unroll 1")
     for (uint block = 0; block < blocks; block++) {
@@ -135,7 +154,7 @@ for (uint tile = GROUP_X; tile < tiles; tile += groups) {
             const uint place = A_ACROSS ? (home ^ n % 2 * 32) + n / 2 * 16 * ROWS
                                         : (home ^ n / 2 * 16) + n % 2 * 1024;
             const float x = *(const float*)(shared_memory + place), head = as_float(HEAD(x));
-            words[n] = bfloat16_pair(x - head, head);
+            words[n] = pair_bfloat16(x - head, head);
             words[16 + n] = as_uint(head);
         }
         float recent[COLUMNS / 2];
@@ -145,33 +164,62 @@ for (uint tile = GROUP_X; tile < tiles; tile += groups) {
         fetch(STAGE(stage));
         split_b(STAGE(AFTER(stage, STAGES)) + A_BYTES, PLANES(planes));
         // Tensor cores truncate their sums, so long ones are made here, where they are rounded.
-        await_products(recent);
+        await_products<0>(recent);
         EACH(n, COLUMNS / 2) sums[n] += recent[n];
 #else
-        await_copies<STAGES - 2>();
+        await_copies<STAGES - 2 - PENDING>();
         MULTIPLY(sums, STAGE(stage), STAGE(stage) + A_BYTES);
-        fetch(STAGE(stage ? stage - 1 : STAGES - 1));
-        await_products(sums);
+        fetch(STAGE(stage > PENDING ? stage - 1 - PENDING : stage + STAGES - 1 - PENDING));
+        await_products<PENDING>(sums);
 #endif
         stage = AFTER(stage, STAGES);
     }
+    if (PENDING) await_products<0>(sums);
 
     LOCATE(tile)
-    EACH(first, COLUMNS / (4 * WIDTH * RUNS_AT_ONCE)) {
-#define EACH_RUN EACH(r, RUNS_AT_ONCE) EACH(half, 2)
-#define RUN (first * RUNS_AT_ONCE + r)
-#define ROW (top + own_row + half * 8)
-#define COLUMN (left + (RUN * 4 + lane % 4) * WIDTH)
-        float held[RUNS_AT_ONCE][2][HELD][WIDTH];
-        EACH_RUN {
-            const index_t row = min(ROW, rows - 1), column = min(COLUMN, columns - WIDTH);
-            PRELOAD(held[r][half])
+    EACH(run, RUNS) {
+        const index_t first_column = left + (run * 4 + lane % 4) * WIDTH;
+        float held[2][HELD][WIDTH], totals[SUMS + !SUMS][WIDTH] = {};
+        EACH(half, 2) {
+            const index_t row = min(top + own_row + half * 8, rows - 1);
+            const index_t column = min(first_column, columns - WIDTH);
+            PRELOAD(held[half])
         }
-        EACH_RUN {
-            const index_t row = ROW, column = COLUMN;
+        EACH(half, 2) {
+            const index_t row = top + own_row + half * 8, column = first_column;
             float values[WIDTH];
-            EACH(l, WIDTH) values[l] = (float)sums[(RUN * WIDTH + l) / 2 * 4 + half * 2 + l % 2];
-            if (row < rows && column < columns) EPILOGUE(values, held[r][half])
+            EACH(l, WIDTH) values[l] = (float)sums[(run * WIDTH + l) / 2 * 4 + half * 2 + l % 2];
+            if (row < rows && column < columns) EPILOGUE(values, held[half])
+        }
+        // Eight lanes have the same columns. In each step, two of them share out their work.
+        EACH(n, SUMS) {
+            EACH(step, 3) {
+                const uint bit = 16 >> step, kept = WIDTH / 2 >> step;
+                EACH(l, kept ? kept : 1) {
+                    const float low = totals[n][l], high = totals[n][l + kept];
+                    const float given = lane & bit ? low : high;
+                    totals[n][l] = (lane & bit ? high : low) + exchange(given, bit);
+                }
+            }
+            column_sums[n][run] += totals[n][0];
         }
     }
 }
+
+#if SUMS
+// All of a group's tiles have had the same columns.
+await_copies<0>();
+float (*by_warp)[SUMS][COLUMNS] = (float (*)[SUMS][COLUMNS])shared_memory;
+EACH(n, SUMS) EACH(run, RUNS) {
+    const uint column = (run * 4 + lane % 4) * WIDTH + lane / (32 / WIDTH);
+    by_warp[THREAD / 32][n][column] = column_sums[n][run];
+}
+BARRIER;
+LOCATE(GROUP_X)
+const index_t column = left + THREAD;
+if (THREAD < COLUMNS && column < columns) {
+    float totals[SUMS] = {};
+    EACH(warp, GROUP_SIZE / 32) EACH(n, SUMS) totals[n] += by_warp[warp][n][THREAD];
+    STORE_TOTALS
+}
+#endif

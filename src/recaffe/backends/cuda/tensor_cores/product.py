@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from recaffe.backends.cuda.launch import ALIGNMENT
@@ -10,7 +11,8 @@ from recaffe.backends.cuda.tensor_cores import instructions
 from recaffe.backends.cuda.tensor_cores.tiling import BLOCK_BYTES, Sizes, Tiling
 from recaffe.backends.gpu.dialect import source_file
 from recaffe.backends.gpu.kernel import Kernel, Launch, Target, ceil_div
-from recaffe.backends.gpu.templates import epilogue_macros, storing
+from recaffe.backends.gpu.partial_sums import adding_launches, new_partials
+from recaffe.backends.gpu.templates import epilogue_macros, is_stream, storing
 from recaffe.backends.gpu.total import stacked_scratch, total_launch
 from recaffe.backends.gpu.walk import Epilogue, Walk
 from recaffe.graph.ops import Window
@@ -19,6 +21,9 @@ from recaffe.graph.views import View
 
 # A thread stores at least this many neighbouring columns at once.
 COLUMN_MULTIPLE = 4
+# With more, whole rows of tiles would leave too many multiprocessors idle.
+_MOST_TILES_ACROSS = 16
+_CACHE_LINE_BYTES = 128
 
 
 class Product(NamedTuple):
@@ -37,7 +42,9 @@ class Product(NamedTuple):
     @property
     def sizes(self) -> Sizes:
         batch, *rows, columns = self.epilogue.outputs[0].shape
-        return Sizes(batch, math.prod(rows), columns, self.b.shape[1], self.a.item_size)
+        streams = sum(map(is_stream, self.epilogue.operands))
+        held = streams, len(self.epilogue.operands) - streams, self.epilogue.sums
+        return Sizes(batch, math.prod(rows), columns, self.b.shape[1], self.a.item_size, *held)
 
     @property
     def is_supported(self) -> bool:
@@ -65,31 +72,57 @@ def launches(
 ) -> list[Launch]:
     """The launches that compute a product. A split sum adds scratch to the step."""
     if tiling.parts == 1:
-        return [_launch(target, capability, product, tiling)]
+        across = ceil_div(product.sizes.columns, tiling.columns)
+        rows = new_partials(step, _groups(target, product.sizes, tiling) // across)
+        return [
+            _launch(target, capability, product, tiling, 0, rows),
+            *adding_launches(target, step, rows),
+        ]
     shape = product.epilogue.outputs[0].shape
     partials = stacked_scratch(step, tiling.parts, shape, tuple(range(len(shape))))
     first = _launch(target, capability, product._replace(epilogue=storing(partials)), tiling, 1)
     return [first, total_launch(target, partials, product.epilogue)]
 
 
+def _groups(target: Target, sizes: Sizes, tiling: Tiling) -> int:
+    """How many groups share the tiles. In whole rows of tiles, each keeps its columns."""
+    across, most = ceil_div(sizes.columns, tiling.columns), target.units * tiling.residents
+    if sizes.sums or _keeps_b(sizes, tiling):
+        most = max(most - most % across, across)
+    return min(tiling.tiles(sizes), most)
+
+
+def _keeps_b(sizes: Sizes, tiling: Tiling) -> bool:
+    """Whether a stage can get the same block of `b` every time round, and so fetch it only once."""
+    is_narrow = sizes.columns <= _MOST_TILES_ACROSS * tiling.columns
+    return is_narrow and sizes.batch == tiling.parts == 1 and tiling.stages % sizes.blocks == 0
+
+
 def _launch(
-    target: Target, capability: int, product: Product, tiling: Tiling, first_axis: int = 0
+    target: Target,
+    capability: int,
+    product: Product,
+    tiling: Tiling,
+    first_axis: int,
+    partials: Sequence[View] = (),
 ) -> Launch:
     """One launch of product.cu.
 
-    With a `first_axis` of 1, the epilogue's views have the parts as axis 0.
+    With a `first_axis` of 1, the epilogue's views have the parts as axis 0. `partials` take the
+    groups' sums by column.
     """
     a, b, epilogue, window = product
     shape = epilogue.outputs[0].shape
     batch, *places, columns = shape[first_axis:]
-    sizes = Sizes(batch, math.prod(places), columns, b.shape[1], a.item_size)
+    sizes = Sizes(batch, math.prod(places), columns, b.shape[1], a.item_size, sums=epilogue.sums)
     kernel = Kernel(target, "product", [a, b, *epilogue.operands, *epilogue.outputs])
     kernel.pointer(a, "a")
     kernel.pointer(b, "b")
     for name in ("rows", "columns", "terms"):
         kernel.index(getattr(sizes, name), name)
     tiles, blocks = tiling.tiles(sizes), ceil_div(sizes.blocks, tiling.parts)
-    groups = min(tiles, target.units * tiling.residents)
+    groups = _groups(target, sizes, tiling)
+    kernel.word(tiling.stages if _keeps_b(sizes, tiling) else -1, "b_fetches")
     for name, value in {"tiles": tiles, "groups": groups, "blocks": blocks}.items():
         kernel.word(value, name)
 
@@ -99,18 +132,22 @@ def _launch(
     last = len(shape) - 1
     counters = {"part": range(first_axis), "batch": [first_axis]}
     counters |= {"row": range(first_axis + 1, last), "column": [last]}
+    walk = Walk(kernel, shape, counters, width)
     macros = {
         "COLUMNS": tiling.columns,
         "STAGES": tiling.stages,
         "IS_SPLIT": is_split,
         "SUM": instructions.sum_type(a.dtype),
         "MULTIPLY": f"multiply_{a.dtype}",
-        "RUNS_AT_ONCE": min(tiling.columns // 4, 32 if tiling.residents == 1 else 16) // width,
+        # No other group would keep the tensor cores busy between two blocks.
+        "PENDING": tiling.residents == 1 and not is_split,
         "LOCATE(tile)": _locate(kernel, sizes, tiling),
         "B_ACROSS": is_across,
         "B_START": f"batch * {kernel.index(b.strides[0])} + column * {kernel.index(b.strides[2])}",
         **(_windows(kernel, a, window, places) if window else _matrix(kernel, a)),
-        **epilogue_macros(Walk(kernel, shape, counters, width), epilogue),
+        **epilogue_macros(walk, epilogue, holds_all=True),
+        **_prefetches(walk, epilogue),
+        **_totals(kernel, partials, ceil_div(columns, tiling.columns)),
     }
     body = source_file(__package__, "product.cu")
     launch = kernel.launch(body, (groups,), 2 * tiling.rows, macros, tiling.residents)
@@ -122,6 +159,25 @@ def _launch(
     )
 
 
+def _prefetches(walk: Walk, epilogue: Epilogue) -> dict[str, object]:
+    streams = [view for view in epilogue.operands if is_stream(view)]
+    if not streams:
+        return {}
+    places = [f"{walk.kernel.pointer(view)} + {walk.offset(view.strides)}" for view in streams]
+    return {
+        "PREFETCH": " ".join(f"prefetch({place});" for place in places),
+        "LINE": _CACHE_LINE_BYTES // max(view.item_size for view in streams),
+    }
+
+
+def _totals(kernel: Kernel, partials: Sequence[View], across: int) -> dict[str, object]:
+    if not partials:
+        return {}
+    place = f"{kernel.divisor(across).format('GROUP_X')} * columns + column"
+    stores = [f"{kernel.pointer(view)}[{place}] = totals[{n}];" for n, view in enumerate(partials)]
+    return {"STORE_TOTALS": " ".join(stores)}
+
+
 def _locate(kernel: Kernel, sizes: Sizes, tiling: Tiling) -> str:
     """C that finds a tile's place from its number.
 
@@ -129,7 +185,7 @@ def _locate(kernel: Kernel, sizes: Sizes, tiling: Tiling) -> str:
     """
     across, down = ceil_div(sizes.columns, tiling.columns), ceil_div(sizes.rows, tiling.rows)
     return f"""
-const index_t number = {kernel.in_turn("tile", tiling.tiles(sizes) - 1)};
+const index_t number = {kernel.in_turn("(tile)", tiling.tiles(sizes) - 1)};
 const index_t band = {kernel.divisor(across).format("number")};
 const index_t plane = {kernel.divisor(down).format("band")};
 const index_t batch = {kernel.divisor(tiling.parts).format("plane")};
