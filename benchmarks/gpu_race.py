@@ -22,6 +22,7 @@ from benchmarks.engines import on_gpu
 from benchmarks.engines.on_gpu import Engine
 from benchmarks.files import Files, Job
 from benchmarks.report import Row
+from recaffe import backends
 from recaffe.backends import pipeline
 from recaffe.backends.base import Options
 from recaffe.errors import RecaffeError
@@ -94,6 +95,9 @@ class Race:
                     start = partial(prepare, self._files, self.job, *settings)
                     yield f"PyTorch {mode} {layout}", start
         for device in flags.devices:
+            if precision not in getattr(backends.select(device), "precisions", [precision]):
+                log.warning("%s is left out: it has no %s", device, precision)
+                continue
             for variant in flags.variants:
                 yield f"{device} {variant}", partial(self._ours, device, variant)
 

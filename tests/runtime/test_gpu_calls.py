@@ -222,3 +222,24 @@ def test_a_stream_keeps_its_order_while_the_source_reuses_its_arrays(models):
 def test_a_stream_starts_a_batch_before_it_waits_for_the_last(models, starts):
     next(models()[0].stream(p.noise((9, *SHAPE))))
     assert starts == [4, 4]
+
+
+@pytest.mark.gpu
+def test_a_device_too_full_for_landings_still_takes_its_input(real, monkeypatch):  # noqa: F811
+    import cupy
+
+    from recaffe.backends.cuda import transfers
+
+    refused = []
+
+    def refuse(size):
+        refused.append(size)
+        return cupy.cuda.Memory(1 << 50)
+
+    monkeypatch.setattr(real.runtime._transfers, "_landings", transfers._ring(1, refuse))
+    array, view, busy = p.noise((1 << 20,)), real.empty((1 << 20,)), real.empty((1 << 28,))
+    for _ in range(200):
+        real.copy(busy.box((0,), (1 << 27,)), busy.box((1 << 27,), (1 << 27,)))
+    real.upload(view, array)
+    real.download(view, result := np.empty_like(array))
+    assert refused and np.array_equal(result, array)

@@ -100,6 +100,9 @@ def test_an_overflow_in_a_stream_is_named_at_its_item(limited, shares_memory):
         results.extend(model.stream(items))
     assert len(results) == 2
     assert_close(model(items[0]), results[0])
+    # The item that overflows is started, and never asked for.
+    next(model.stream(items[1:]))
+    assert_close(model(items[0]), results[0])
 
 
 @pytest.mark.parametrize("region", ["ACROSS_CHANNELS", "WITHIN_CHANNEL"])

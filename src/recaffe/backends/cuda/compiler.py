@@ -103,10 +103,9 @@ class CudaCompiler(PipelineCompiler[Work]):
         if self._is_trial:
             return function
         if self.options.precision == "int8":
-            function = quantize(function, self.options.ranges(function), int8.suits)
+            function = merge_affine(quantize(function, self.options.ranges(function), int8.suits))
         narrowed = function if self.dtype == "float32" else narrow(function, self.dtype)
-        selected = Selection(self, narrowed).run()
-        return merge_affine(selected) if self.options.precision == "int8" else selected
+        return Selection(self, narrowed).run()
 
     def takes_epilogue(self, node: Node) -> bool:
         op = node.op

@@ -21,6 +21,8 @@ _LARGE_BYTES, _LARGE_LANES = 12 << 20, 3
 _LANDING_BYTES, _LANDINGS = 64 << 20, 4
 # Pinned memory is scarce, so larger results go the driver's slower way.
 _MOST_PINNED_RESULT_BYTES = 64 << 20
+# cudaErrorMemoryAllocation in driver_types.h.
+_NO_MEMORY = 2
 
 
 class _Lane:
@@ -34,8 +36,7 @@ class _Lane:
         # This wait is also what keeps the host from running far ahead of the device.
         self.done.synchronize()
         if self._size < size:
-            self._size = power_of_two(size)
-            self._memory = self._allocate(self._size)
+            self._memory, self._size = self._allocate(power_of_two(size)), power_of_two(size)
         return self._memory
 
 
@@ -59,7 +60,14 @@ class Transfers:
         # Earlier work may still read the target. The bus need not wait for that.
         for start, size, part in _pieces(source, _LANDING_BYTES, halves):
             lane = next(self._landings)
-            landing = lane.take(size).ptr
+            try:
+                landing = lane.take(size).ptr
+            except cuda.runtime.CUDARuntimeError as error:
+                if error.status != _NO_MEMORY:
+                    raise
+                # A full device only loses the overlap.
+                self._cross(target + start, part, stream, halves)
+                continue
             self._cross(landing, part, side, halves)
             stream.wait_event(side.record(lane.done))
             _copy(target + start, landing, size, stream)

@@ -44,14 +44,14 @@ class Overflow:
     def start_check(self) -> Callable[[], None]:
         """Start `check`, and return the function that ends it, which waits for no later work."""
         number = np.empty_like(_QUIET)
-        return functools.partial(
-            self._judge, self._backend.start_download(self._word, number), number
-        )
+        arrive = self._backend.start_download(self._word, number)
+        # Now, or a check that nobody ends would leave its alarm to the next.
+        self._backend.upload(self._word, _QUIET)
+        return functools.partial(self._judge, arrive, number)
 
     def _judge(self, arrive: Callable[[], None], number: NDArray[np.int32]) -> None:
         arrive()
         if number != _QUIET:
-            self._backend.upload(self._word, _QUIET)
             raise DivergenceError(
                 f"layer {[*self._numbers][int(number)]!r} overflows FP16, whose numbers end at "
                 "65504; scale the input down, or use the precision float32"

@@ -29,7 +29,7 @@ _LEAST_BYTES_A_THREAD = 128 << 10
 _MOST_THREADS = 12
 # One thread copies this much in the time that it takes to load LLVM and start the others.
 _BYTES_BEFORE_HELP = 512 << 20
-_LINE_BYTES = 64
+_LINE_BYTES, _BYTES_AHEAD = 64, 2048
 
 _Send = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 4)
 _MEMMOVE = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
@@ -50,7 +50,8 @@ def can_halve(source: NDArray[Any]) -> bool:
     is_whole = source.dtype == np.float32 and source.nbytes % (2 * _LINE_BYTES) == 0
     if not (is_whole and _has_help(source.nbytes)):
         return False
-    return host_target().has("f16c") or not host_target().is_x86
+    target = _team()[0].target
+    return target.has("f16c") or not target.is_x86
 
 
 def copy(target: Bytes, source: Bytes) -> None:
@@ -133,10 +134,17 @@ def _copy_task(k: Builder, manner: _Manner) -> None:
     rest, end = start, k.min(size, start + _TASK_BYTES)
     if manner != "cached":
         rest = end - end % (_LINE_BYTES * shrinking)
+        zero = k.opaque(k.integer(0)).cast("trunc", "i32")
+        one_lane = k.emit("<1 x i32>", f"bitcast {zero} to <1 x i32>")
+        unknown_zeros = k.shuffle(one_lane, one_lane, [0] * 16)
         with k.loop(start, rest, _LINE_BYTES * shrinking) as at:
-            line = k.load(f"<{16 * shrinking} x float>", source, at)
-            line = line.cast("fptrunc", "half") if manner == "halved" else line
-            words = k.emit("<8 x i64>", f"bitcast {line} to <8 x i64>")
+            k.prefetch(source, at + _BYTES_AHEAD, nearest=False)
+            words = k.load("<16 x i32>", source, at)
+            if manner == "halved":
+                k.prefetch(source, at + (_BYTES_AHEAD + _LINE_BYTES), nearest=False)
+                halves = k.load("<32 x float>", source, at).cast("fptrunc", "half")
+                # As they are, LLVM would store them through the cache.
+                words = k.emit(words.type, f"bitcast {halves} to {words.type}") | unknown_zeros
             place = k.pointer(target, at // shrinking)
             k.statement(f"store {words}, {place}, align {_LINE_BYTES}, !nontemporal !{{i32 1}}")
         # Such stores are ordered by nothing less.
