@@ -237,7 +237,12 @@ class Job:
 
     def ranks(self):
         """The processes that a launcher has started, in the order of their ranks."""
-        ranked = [(p.environ().get("PMI_RANK"), p) for p in self.process.children(recursive=True)]
+        environments = {p: p.environ() for p in self.process.children(recursive=True)}
+        # MPICH's name, and Open MPI's.
+        ranked = [
+            (names.get("PMI_RANK") or names.get("OMPI_COMM_WORLD_RANK"), process)
+            for process, names in environments.items()
+        ]
         return [process for _, process in sorted(pair for pair in ranked if pair[0])]
 
     def finish(self, status=0):

@@ -14,7 +14,8 @@ from recaffe.net.net import Net
 
 # Smaller parts lose more in their kernels than they gain by the overlap.
 LEAST_BYTES = 16 << 20
-_MOST_PARTS = 8
+# Each part costs some Python, whose caches the copying has just emptied.
+_MOST_PARTS = 4
 
 
 def count_parts(

@@ -47,7 +47,7 @@ def test_spare_rows_are_evenly_spaced_and_lie_among_the_wanted_ones(seed):
         (((1, 48, 6, 64), 48, 2, 3, 2, 1), 12, False),
         (((1, 8, 3, 4, 30), 16, 1, 3, 1, 1), 12, True),
         (((1, 34, 6, 6), 130, 1, 1), 0, False),
-        # Its panels are taken a few at a time, and its sums carried from call to call.
+        # Its sums are carried from call to call.
         (((1, 704, 6, 7), 170, 1, 3, 1, 1), 16, True),
     ],
     ids=str,

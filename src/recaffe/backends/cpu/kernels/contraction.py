@@ -50,7 +50,6 @@ def contraction_launch(
         runs=max(map(len, chunks)),
         words=max(sum(run.steps for run in runs) for runs in chunks),
         is_carried=len(chunks) > 1,
-        is_followed=machine.threads == 1 and row_blocks == 1 and groups * panel_blocks > 1,
     )
     multiply, c_bytes = block_call(
         tile,

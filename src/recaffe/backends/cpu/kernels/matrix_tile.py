@@ -22,7 +22,6 @@ _PANELS_A_BATCH = 4
 _C_STEP = _PANELS_A_BATCH * _LINE_BYTES
 _BATCH_BYTES = 2 * SIDE * _C_STEP
 _BYTES_AHEAD = 4096
-_PANELS_A_SWEEP, _MOST_SWEPT_ROWS = 2, 1024
 # The registers: four of sums, then two of A and two of B.
 _A, _B = 4, 6
 
@@ -35,15 +34,6 @@ class InPlace(NamedTuple):
 
     pitch: int
     words: int
-
-
-class _Fetch(NamedTuple):
-    """What each step of a tile prefetches, at a distance from its own weights."""
-
-    # Whether the tile is the first to read those, and so must fetch them itself.
-    is_first: Value
-    start: Value
-    end: Value
 
 
 def matrix_multiply_call(
@@ -67,9 +57,6 @@ def matrix_multiply_call(
     pitch, words = in_place or (apart((most_steps + 1) * _ROW_BYTES), SIDE)
     tables_bytes = apart(16 * most_steps + 8 * block.runs + 8)
     keeps_b = ceil_div(columns, tile.width) * panel_bytes <= _MOST_KEPT_BYTES
-    # A few tiles of rows take a few panels at a time, while the next come from memory.
-    sweeps = bool(in_place) and not keeps_b and tile.rows < block.rows <= _MOST_SWEPT_ROWS
-    sweep = min(_PANELS_A_SWEEP, block.panels) if sweeps else block.panels
     arguments = {
         "columns": columns,
         "a_step": a_step * SIDE,
@@ -80,9 +67,6 @@ def matrix_multiply_call(
         "gathered_start": c_bytes + tables_bytes,
         "pitch": pitch,
         "words": words,
-        "sweep": sweep,
-        "fetched_bytes": words * _LINE_BYTES * sweeps,
-        "beyond": sweep * block.is_followed,
         "epilogue": epilogue,
     }
     kernel = Kernel(matrix_multiply_kernel, (tile.multiplier, bool(in_place), keeps_b))
@@ -96,26 +80,20 @@ def matrix_multiply_kernel(
     runs, runs_end, accumulate, first_row, first_column, task, _ = rest
     places = c + k.argument("places_start")
     lines = places + (runs_end - runs) // RUN_BYTES * 8 + 8
-    words, sweep, panel_bytes = map(k.argument, ("words", "sweep", "panel_bytes"))
+    words = k.argument("words")
     if in_place:
         steps = lines, _cut_runs(k, runs, runs_end, lines)
     else:
         steps = lines, _place_runs(k, runs, runs_end, places, lines)
-    tiles = (count + 2 * SIDE - 1) // (2 * SIDE)
-    share = (k.argument("fetched_bytes") // CACHE_LINE + tiles - 1) // tiles * CACHE_LINE
 
     def multiply(left: list[Value], row: Value, rows: Value, panel: Value, sums: Value) -> None:
-        ahead, start = sweep * panel_bytes, row // (2 * SIDE) * share
-        is_wanted = panel + sweep < last_panel + k.argument("beyond")
-        end = k.select(is_wanted, k.min(start + share, k.argument("fetched_bytes")), 0)
-        fetch = _Fetch(row.equals(0) & (panel < first_panel + sweep), ahead + start, ahead + end)
-        operands = left, b + (panel - first_panel) * panel_bytes, sums
+        operands = left, b + (panel - first_panel) * k.argument("panel_bytes"), sums
         for is_tall in k.either(rows > SIDE):
             for is_wide in k.either(k.argument("columns") > (panel * 2 + 1) * SIDE):
                 shape = 1 + is_tall, 1 + is_wide
-                _tile(k, multiplier, shape, operands, steps, accumulate, fetch, keeps_b)
+                _tile(k, multiplier, shape, operands, steps, accumulate, row.equals(0), keeps_b)
 
-    with k.loop(first_panel, last_panel, sweep) as swept, k.loop(0, count, 2 * SIDE) as row:
+    with k.loop(0, count, 2 * SIDE) as row:
         rows = k.min(count - row, 2 * SIDE)
         with k.when(row.equals(0) | (rows < 2 * SIDE)):
             upper, lower = k.min(rows, SIDE), k.max(rows - SIDE, 1)
@@ -127,11 +105,9 @@ def matrix_multiply_kernel(
             left = [c + k.argument("gathered_start") + k.argument("pitch") * n for n in (0, SIDE)]
             _gather(k, table + row * 8, rows, a, runs, runs_end, places, left[0])
         tile = c + row // (2 * SIDE) * k.argument("c_tile_step")
-        stop = k.min(swept + sweep, last_panel)
-        with k.loop(swept, stop, _PANELS_A_BATCH) as first:
-            number, last = first - first_panel, k.min(first + _PANELS_A_BATCH, stop)
-            batch = tile + number // _PANELS_A_BATCH * k.argument("c_batch_step")
-            batch = batch + number % _PANELS_A_BATCH * _LINE_BYTES
+        with k.loop(first_panel, last_panel, _PANELS_A_BATCH) as first:
+            batch = tile + (first - first_panel) // _PANELS_A_BATCH * k.argument("c_batch_step")
+            last = k.min(first + _PANELS_A_BATCH, last_panel)
             with k.loop(first, last) as panel:
                 multiply(left, row, rows, panel, batch + (panel - first) * _LINE_BYTES)
             with k.when(first_row.differs(NO_EPILOGUE)):
@@ -219,10 +195,13 @@ def _tile(
     operands: tuple[list[Value], Value, Value],
     steps: tuple[Value, Value],
     accumulate: Value,
-    fetch: _Fetch,
+    is_first: Value,
     keeps_b: bool,
 ) -> None:
-    """Multiply one tile in the matrix registers, which `shape` counts."""
+    """Multiply one tile in the matrix registers.
+
+    `shape` counts registers. The first tile to read a panel also fetches it from memory.
+    """
     (high, wide), (a, b, c), pitch = shape, operands, k.argument("pitch")
     sums = {
         i * 2 + j: c + (i * SIDE * _C_STEP + j * _ROW_BYTES)
@@ -243,11 +222,8 @@ def _tile(
                 if i == 0:
                     multiplier.load(k, _B + j, line + j * _ROW_BYTES, _LINE_BYTES, keeps_b)
                 multiplier.multiply(k, i * 2 + j, _A + i, _B + j)
-        with k.when(fetch.is_first):
+        with k.when(is_first):
             for distance in range(0, SIDE * _LINE_BYTES, CACHE_LINE):
                 k.prefetch(line, _BYTES_AHEAD + distance, nearest=False)
-        if not keeps_b:
-            with k.loop(fetch.start, fetch.end, CACHE_LINE) as ahead:
-                k.prefetch(line, ahead, nearest=False)
     for register, place in sums.items():
         multiplier.store(k, register, place, _C_STEP)

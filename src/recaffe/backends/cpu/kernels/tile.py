@@ -32,8 +32,6 @@ class Block(NamedTuple):
     words: int
     # Whether the depth takes several calls, which carry the sums from one to the next.
     is_carried: bool
-    # Whether the same thread will go on to the panels after these.
-    is_followed: bool = False
 
 
 def tile_kernel(
