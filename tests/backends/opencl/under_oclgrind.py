@@ -55,6 +55,7 @@ def cases(hardware):
         yield test_ops.test_views_and_assembly, DEVICE, last
     for pool in test_ops.POOLS[2:5]:
         yield test_ops.test_pooling_and_its_gradients, DEVICE, pool
+    yield test_ops.test_slices_that_lack_only_alignment, DEVICE, "int8"
     yield test_ops.test_gather_and_scatter, DEVICE, True
     yield test_ops.test_matrix_product, DEVICE, (9, 1, 17), True
     for test in (test_ops.test_random, test_ops.test_empty_tensors, test_ops.test_integer_types):
