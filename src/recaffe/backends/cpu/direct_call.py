@@ -33,6 +33,8 @@ class CpuDirectCall:
         fetched: Sequence[View],
     ) -> None:
         self._pool, self._schedule, self._fed, self._fetched = pool, schedule, fed, fetched
+        # The tables have only addresses, so this keeps the memory alive.
+        self._slots = slots
         self._bases = [address_of(view) for view in slots]
         self._copies = [(as_array(slots[number]), self._bases[number]) for number in fed]
         self._tables: dict[Table, _Joined] = {}
