@@ -98,9 +98,8 @@ class ExecutionContext:
         request = id(self), names, [(name, type(x), x.shape, x.dtype) for name, x in inputs.items()]
         is_repeat = request == last.request
         if is_repeat and last.call:
-            return dict(
-                zip(names, last.call([*map(np.ascontiguousarray, inputs.values())]), strict=True)
-            )
+            outputs = last.call([np.ascontiguousarray(x) for x in inputs.values()])
+            return dict(zip(names, outputs, strict=True))
         results = self._run(inputs, names)
         last.request = request
         if is_repeat and self._is_sealed:

@@ -46,7 +46,9 @@ FUNCTION ushort to_bfloat16(float x) {
 // loadN_T(p, x) and storeN_T(p, x) move N aligned elements between memory and an array of floats.
 // load_ifN_T gives zeros unless `inside`. It converts outside its branch, so that loads overlap.
 #define ALWAYS(N, T) \
-    FUNCTION void load##N##_##T(GLOBAL const stored_##T* p, float* x) { load_if##N##_##T(p, x, true); }
+    FUNCTION void load##N##_##T(GLOBAL const stored_##T* p, float* x) { \
+        load_if##N##_##T(p, x, true); \
+    }
 
 #define ACCESS_1(T) \
     FUNCTION void load_if1_##T(GLOBAL const stored_##T* p, float* x, bool inside) { \
