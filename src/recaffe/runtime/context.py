@@ -55,7 +55,8 @@ class ExecutionContext:
         self._last = _LastRun()
         self._for_images: dict[Preparation, ExecutionContext] = {}
         self._writers = {top.name: wired.index for wired in net.layers for top in wired.tops}
-        self._for_fp16 = _rounded_inputs(net) if is_sealed else set()
+        is_fp16 = net.options.precision == "fp16"
+        self._for_fp16 = _rounded_inputs(net) if is_sealed and is_fp16 else set()
         self._bytes: dict[str, View] = {}
         self._count_parts = functools.lru_cache(16)(functools.partial(parts.count_parts, net))
 
@@ -115,11 +116,11 @@ class ExecutionContext:
         fetched = [blobs[name].data_memory.on_device(blobs[name].shape) for name in names]
         return self.net.runner.direct_call(fed, fetched)
 
-    def _run(self, inputs: Inputs, names: Sequence[str]) -> Results:
+    def _run(self, inputs: Inputs, names: tuple[str, ...]) -> Results:
         if not self.net.backend.asynchronous or self.net.backend.shares_memory:
             self.send({name: x for name, x in inputs.items() if not self._share(name, x)}, names)
             return self.compute(names)
-        first, *others = pieces = self._divided(inputs, tuple(names))
+        first, *others = pieces = self._divided(inputs, names)
         if not others:
             return self._start(first, names)()
         results = [wait() for wait in [self._start(piece, names) for piece in pieces]]
@@ -197,7 +198,7 @@ def _rounded_inputs(net: Net) -> set[str]:
         definition = wired.layer.definition
         if definition.type != "Convolution" or definition.convolution_param.group > 1:
             exact.update(blob.name for blob in wired.bottoms)
-    return set(net.inputs) - exact if net.options.precision == "fp16" else set()
+    return set(net.inputs) - exact
 
 
 class _Prepare(Layer):
