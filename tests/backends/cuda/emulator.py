@@ -90,7 +90,10 @@ class Emulator:
             return
         # emulator.h has its own tensor cores.
         kernels = [launch._replace(definitions=()) for launch in new.values()]
-        source = re.sub(r'asm\("(\S+) .*;', lambda m: _INSTRUCTIONS[m[1]], CUDA.program(kernels))
+        # Other instructions stay, and fail to assemble unless the preprocessor drops them.
+        source = re.sub(
+            r'asm\("(\S+) .*;', lambda m: _INSTRUCTIONS.get(m[1], m[0]), CUDA.program(kernels)
+        )
         waits = {name: bool(x.definitions or "BARRIER" in x.source) for name, x in new.items()}
         ends = [f"LAUNCHER({name}, {int(waits[name])})" for name in new]
         path = self._folder / f"{len(list(self._folder.iterdir()))}.so"

@@ -42,14 +42,14 @@ FUNCTION ushort to_bfloat16(float x) {
 
 #define PAIR(T, ptx) FUNCTION uint pair_##T(float first, float second) { \
     uint pair; \
-    asm ("cvt.rn." ptx "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second)); \
+    asm("cvt.rn." ptx "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second)); \
     return pair; \
 }
 PAIR(float16, "f16")
 PAIR(bfloat16, "bf16")
 
 FUNCTION float relu(float x) {
-    asm ("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
     return x;
 }
 #endif
