@@ -216,3 +216,8 @@ class Backend(ABC):
         fits = reuse is not None and reuse.memory.nbytes >= size
         memory = reuse.memory if reuse and fits else self.allocate(size)
         return View(memory, 0, shape, dense_strides(shape), dtype)
+
+
+def address_of(view: View) -> int:
+    """Where a view begins, on a back end whose memory has addresses."""
+    return int(view.memory.address + view.offset * view.item_size)

@@ -36,10 +36,6 @@ class HostMemory:
         self.nbytes = size
 
 
-def address_of(view: View) -> int:
-    return int(view.memory.address + view.offset * view.item_size)
-
-
 def as_array(view: View) -> NDArray[Any]:
     """The view's own elements. NumPy has no bfloat16, so those come as uint16."""
     item = view.item_size

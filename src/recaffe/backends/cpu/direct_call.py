@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.backends.base import address_of
 from recaffe.backends.cpu.schedule import Schedule
 from recaffe.backends.cpu.table import Table
 from recaffe.backends.cpu.team import ThreadPool
 from recaffe.backends.cpu.transfers import copying_table
-from recaffe.backends.host import SLACK, address_of, as_array
+from recaffe.backends.host import SLACK, as_array
 from recaffe.graph.views import View
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from recaffe.backends.base import DirectCall, Timing
+from recaffe.backends.base import DirectCall, Timing, address_of
 from recaffe.backends.cpu.chains.bands import Chain
 from recaffe.backends.cpu.direct_call import CpuDirectCall
 from recaffe.backends.cpu.ops import Convolving
@@ -13,7 +13,6 @@ from recaffe.backends.cpu.rules import core_of
 from recaffe.backends.cpu.schedule import Schedule
 from recaffe.backends.cpu.table import Table
 from recaffe.backends.cpu.team import ThreadPool
-from recaffe.backends.host import address_of
 from recaffe.backends.pipeline import Executable
 from recaffe.graph.cost import flops
 from recaffe.graph.passes.layout import Step

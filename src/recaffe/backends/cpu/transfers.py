@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recaffe.backends.base import address_of
 from recaffe.backends.cpu.kernels.copy import copy_launch
 from recaffe.backends.cpu.kernels.launch import Machine
 from recaffe.backends.cpu.table import Table
 from recaffe.backends.cpu.team import ThreadPool
-from recaffe.backends.host import address_of
 from recaffe.codegen.jit import Jit
 from recaffe.graph.passes.layout import Buffer
 from recaffe.graph.views import View, dense_strides

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recaffe.backends.base import Backend, Memory
+from recaffe.backends.base import Backend, Memory, address_of
 from recaffe.backends.cuda.memory import Allocation
 from recaffe.backends.cuda.overflow import RecentRuns
 from recaffe.backends.cuda.trials import StepTrials
@@ -89,7 +89,7 @@ class CudaDevice(Backend):
             array = np.ascontiguousarray(np.broadcast_to(array, target.shape))
         with self.runtime.current():
             self.recent_runs.preserve(target.memory)
-            self.runtime.upload(_address(target), array.reshape(-1).view(np.uint8))
+            self.runtime.upload(address_of(target), array.reshape(-1).view(np.uint8))
 
     def upload_for_fp16(self, target: View, source: NDArray[Any]) -> None:
         if source.nbytes < _LEAST_HALVED_BYTES or not staging.can_halve(source):
@@ -97,10 +97,10 @@ class CudaDevice(Backend):
             return
         with self.runtime.current():
             halves, floats = self.empty(target.shape, "float16"), np.ascontiguousarray(source)
-            self.runtime.upload(_address(halves), floats.reshape(-1).view(np.uint8), halves=True)
+            self.runtime.upload(address_of(halves), floats.reshape(-1).view(np.uint8), halves=True)
             self.recent_runs.preserve(target.memory)
             # The plan stays that for float32, which smaller arrays and earlier calls need.
-            places = {view.dtype: _address(view) for view in (halves, target)}
+            places = {view.dtype: address_of(view) for view in (halves, target)}
             self.runtime.start([self._widening_launch(target.size)], lambda v: places[v.dtype])
 
     def _new_widening_launch(self, count: int) -> Launch:
@@ -125,7 +125,7 @@ class CudaDevice(Backend):
             self.copy(scattered, source)
         with self.runtime.current():
             arrive = self.runtime.start_download(
-                target.reshape(-1).view(np.uint8), _address(source)
+                target.reshape(-1).view(np.uint8), address_of(source)
             )
             check = self.recent_runs.start_check()
 
@@ -141,15 +141,15 @@ class CudaDevice(Backend):
             return
         with runtime.current():
             if source.dtype == target.dtype and source.is_dense():
-                runtime.copy(_address(target), _address(source), source.size * source.item_size)
+                runtime.copy(address_of(target), address_of(source), source.size * source.item_size)
             else:
                 launches = [map_launch(self.target, COPY, [source], [target])]
                 runtime.load(launches)
-                runtime.start(launches, _address)
+                runtime.start(launches, address_of)
 
     def export(self, view: View, owner: object, request: dict[str, Any]) -> Any:
         with self.runtime.current():
-            return self.runtime.export(_address(view), view, owner, request)
+            return self.runtime.export(address_of(view), view, owner, request)
 
     def borrow(self, array: Any) -> View:
         with self.runtime.current():
@@ -159,7 +159,3 @@ class CudaDevice(Backend):
         copy = self.runtime.allocate(memory.nbytes)
         self.runtime.copy(copy.address, memory.address, memory.nbytes)
         return copy
-
-
-def _address(view: View) -> int:
-    return int(view.memory.address + view.offset * view.item_size)

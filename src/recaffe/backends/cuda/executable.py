@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from recaffe.backends.base import Timing
+from recaffe.backends.base import Timing, address_of
 from recaffe.backends.cuda.launch import Launch
 from recaffe.backends.cuda.order import Access, dependencies
 from recaffe.backends.pipeline import Executable
@@ -37,7 +37,7 @@ class CudaExecutable(Executable):
         self._placements: OrderedDict[tuple[int, ...], _Placement] = OrderedDict()
 
     def bind(self, slots: Sequence[View]) -> None:
-        starts = tuple([slot.memory.address + slot.offset * slot.item_size for slot in slots])
+        starts = tuple([address_of(slot) for slot in slots])
         known = self._placements.pop(starts, None)
         self._placements[starts] = self._placement = known or _Placement(
             self._runtime, self._work, starts
